@@ -1,0 +1,70 @@
+"""Packaging. Tool settings are in pyproject.toml."""
+
+from pathlib import Path
+
+from setuptools import find_packages, setup
+from setuptools.command.build_py import build_py
+
+# Python runs this line at start-up, so the variable alone switches the layer on.
+START_UP_HOOK = 'import os; os.environ.get("VLLM_HIJACK_PROFILE") and __import__("vllm_hijack")\n'
+
+
+class BuildWithHook(build_py):
+    """Put the start-up hook at the top of site-packages, where only code can place a file."""
+
+    def run(self) -> None:
+        super().run()
+        # An editable wheel leaves the build folder out, and is packed from the install folder.
+        editable = getattr(self, "editable_mode", False)
+        folder = self.get_finalized_command("install").install_lib if editable else self.build_lib
+        Path(folder, "vllm_hijack.pth").write_text(START_UP_HOOK)
+
+
+setup(
+    name="vllm-hijack",
+    version="0.1.0",
+    description="Versioned in-memory patches and hardware profiles for an unmodified vLLM 0.6",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.9",
+    packages=[
+        *find_packages(include=["vllm_hijack", "vllm_hijack.*"]),
+        "vllm_hijack_patches",
+        *(f"vllm_hijack_patches.{group}" for group in find_packages("patches")),
+        "vllm_hijack_profiles",
+    ],
+    package_dir={
+        "vllm_hijack": "vllm_hijack",
+        "vllm_hijack_patches": "patches",
+        "vllm_hijack_profiles": "profiles",
+    },
+    package_data={"vllm_hijack": ["py.typed"], "vllm_hijack_profiles": ["*.toml"]},
+    # Floors are low so that installing the layer upgrades nothing in a deployment.
+    install_requires=["wrapt>=1.14", "packaging>=20", "tomli>=1.1; python_version < '3.11'"],
+    extras_require={
+        "vllm062": [
+            "vllm==0.6.2",
+            "transformers>=4.45,<5",  # 5 turns PyTorch off beside torch 2.4
+            "pyarrow<23",  # later ones refuse the numpy 1.x that vLLM pins
+            "setuptools",  # triton imports it without declaring it
+        ],
+        "dev": [
+            "build",
+            "hypothesis",
+            "import-linter",
+            "mypy",
+            "peft",
+            "pip",
+            "pytest",
+            "pytest-xdist",
+            "ruff",
+            "tomli",
+        ],
+    },
+    entry_points={
+        "console_scripts": ["vllm-hijack = vllm_hijack.cli:main"],
+        "vllm_hijack.patches": ["builtin = vllm_hijack_patches"],
+    },
+    cmdclass={"build_py": BuildWithHook},
+)
