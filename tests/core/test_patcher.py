@@ -1,0 +1,269 @@
+"""The patch engine on a small library of the test's own, with every odd kind of target."""
+
+import functools
+import importlib
+import pickle
+import runpy
+import sys
+import textwrap
+
+import pytest
+
+from vllm_hijack import PatchError, patch
+from vllm_hijack.core.finder import FINDER
+from vllm_hijack.core.patcher import Patcher
+from vllm_hijack.core.plan import make_plan
+from vllm_hijack.core.profile import Profile
+from vllm_hijack.core.source import Sources
+
+LIBRARY = """
+import functools
+FLAG = True
+def function(x): return x
+async def coroutine(x): return x
+@functools.lru_cache(maxsize=None)
+def cached(x): return x
+@functools.lru_cache(maxsize=None)
+def above(x): return function(x)
+class Base:
+    def __init__(self, x=1): self.x = x
+class Thing(Base):
+    def method(self, x): return x
+    @staticmethod
+    def static(x): return x
+    @classmethod
+    def class_method(cls, x): return x
+    @staticmethod
+    @functools.lru_cache(maxsize=None)
+    def cached_static(x): return x
+    @property
+    def value(self): return self.x
+    @value.setter
+    def value(self, x): self.x = x
+    @functools.cached_property
+    def lazy(self): return self.x
+"""
+USES = {
+    "function": lambda m: m.function(1),
+    "cached": lambda m: m.cached(1),
+    "Thing.method": lambda m: m.Thing().method(1),
+    "Thing.static": lambda m: m.Thing().static(1),
+    "Thing.class_method": lambda m: m.Thing.class_method(1),
+    "Thing.cached_static": lambda m: m.Thing.cached_static(1),
+    "Thing.value": lambda m: m.Thing().value,
+    "Thing.lazy": lambda m: m.Thing().lazy,
+}
+
+
+def declare(target, function, how="wrap", id="test.one", **options):
+    definition = Sources().find(target)
+    function.__doc__ = "For a test."
+    expect = definition.fingerprint if how == "replace" else definition.signature
+    return patch(id, target, how=how, expect=expect, **options)(function)
+
+
+def adding(target, amount=10, how="wrap", **options):
+    if how == "wrap":
+        return declare(target, lambda f, _, a, k: f(*a, **k) + amount, **options)
+    return declare(target, lambda f: lambda *a, **k: f(*a, **k) + amount, how, **options)
+
+
+class Bench:
+    def __init__(self, folder):
+        self.folder, self.failures = folder, []
+
+    def write(self, name, source):
+        (self.folder / f"{name}.py").write_text(textwrap.dedent(source))
+        importlib.invalidate_caches()
+
+    def start(self, *patches):
+        plan = make_plan(patches, "0.6.2", Profile("test"))
+        assert len(plan.selected) == len(patches)
+        patcher = FINDER.listener = Patcher(plan, self.failures.append)
+        patcher.catch_up()
+        return patcher
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    (tmp_path / "toy").mkdir()
+    bench = Bench(tmp_path / "toy")
+    bench.write("__init__", "")
+    bench.write("lib", LIBRARY)
+    bench.write("user", "from toy.lib import function, FLAG, function as alias\nOTHER = True")
+    monkeypatch.syspath_prepend(tmp_path)
+    yield bench
+    FINDER.listener = None
+    for name in [name for name in sys.modules if name.partition(".")[0] == "toy"]:
+        del sys.modules[name]
+
+
+def lib():
+    return importlib.import_module("toy.lib")
+
+
+def raw(name):
+    *path, last = name.split(".")
+    return vars(functools.reduce(getattr, path, lib()))[last]
+
+
+@pytest.mark.parametrize("how", ["wrap", "decorate", "replace"])
+@pytest.mark.parametrize("name", USES)
+def test_each_kind_of_target_is_patched_and_restored(bench, name, how):
+    original = raw(name)
+    assert USES[name](lib()) == 1
+    patcher = bench.start(adding(f"toy.lib.{name}", how=how))
+    assert USES[name](lib()) == 11
+    assert patcher.status()[0].state == "applied"
+    patcher.undo()
+    assert raw(name) is original
+    assert USES[name](lib()) == 1
+
+
+def test_a_module_is_patched_when_it_is_imported_and_not_before(bench):
+    patcher = bench.start(adding("toy.lib.function"))
+    assert "toy" not in sys.modules
+    assert patcher.status()[0].state == "pending"
+    assert importlib.import_module("toy.user").function(1) == 11
+
+
+def test_a_reloaded_module_is_patched_once(bench):
+    patcher = bench.start(adding("toy.lib.function"), adding("toy.lib.Thing.method", id="test.two"))
+    importlib.reload(lib())
+    assert (lib().function(1), lib().Thing().method(1)) == (11, 11)
+    assert [status.state for status in patcher.status()] == ["applied", "applied"]
+
+
+def test_a_property_keeps_its_setter_and_a_cache_its_controls(bench):
+    bench.start(
+        adding("toy.lib.Thing.value"), adding("toy.lib.cached", how="decorate", id="test.b")
+    )
+    thing = lib().Thing()
+    thing.value = 5
+    assert thing.value == 15
+    lib().cached(1)
+    assert lib().cached.cache_info().currsize == 1
+
+
+def test_wrapping_a_class_wraps_its_construction_and_keeps_the_class(bench):
+    original = lib().Thing
+    patcher = bench.start(declare("toy.lib.Thing", lambda init, self, a, k: init(7)))
+    assert lib().Thing is original
+    assert pickle.loads(pickle.dumps(lib().Thing())).x == 7
+    assert lib().Base().x == 1
+    patcher.undo()
+    assert "__init__" not in vars(original)
+
+
+def test_replacements_can_be_pickled(bench):
+    def subclass(original):
+        class Other(original):
+            marked = True
+
+        return Other
+
+    bench.start(
+        declare("toy.lib.Thing", subclass, "replace"),
+        adding("toy.lib.function", how="replace", id="test.two"),
+    )
+    thing, function = pickle.loads(pickle.dumps((lib().Thing(), lib().function)))
+    assert thing.marked
+    assert function(1) == 11
+
+
+def test_imported_names_are_rebound_both_ways(bench):
+    user = importlib.import_module("toy.user")
+    original = user.function
+    patcher = bench.start(
+        adding("toy.lib.function"),
+        declare("toy.lib.FLAG", lambda flag: False, "decorate", id="test.two"),
+    )
+    assert (user.function(1), user.alias(1), user.FLAG, user.OTHER) == (11, 11, False, True)
+    patcher.undo()
+    assert user.function is user.alias is original
+    assert user.FLAG is True
+
+
+def test_a_name_imported_in_a_cycle_is_rebound(bench):
+    bench.write("first", "def early(): return 1\nimport toy.second\ndef late(): return 1")
+    bench.write("second", "from toy.first import early")
+    bench.start(adding("toy.first.early"), adding("toy.first.late", id="test.two"))
+    assert importlib.import_module("toy.first").late() == 11
+    assert sys.modules["toy.second"].early() == 11
+
+
+def test_caches_above_the_target_are_cleared(bench):
+    assert lib().above(1) == 1
+    patcher = bench.start(adding("toy.lib.function", clears="toy.lib.above"))
+    assert lib().above(1) == 11
+    patcher.undo()
+    assert lib().above(1) == 1
+
+
+def test_wrappers_surround_a_replacement(bench):
+    double = declare("toy.lib.function", lambda f, _, a, k: 2 * f(*a), id="test.a")
+    bench.start(double, declare("toy.lib.function", lambda f: lambda x: 5, "replace", id="test.z"))
+    assert lib().function(1) == 10
+
+
+@pytest.mark.parametrize("bad", [lambda original: 1 / 0, lambda original: None])
+def test_a_module_is_patched_wholly_or_not_at_all(bench, bad):
+    original = lib().function
+    with pytest.raises(PatchError, match=r"toy\.lib could not be patched by test\.one, test\.z"):
+        bench.start(
+            adding("toy.lib.function"), declare("toy.lib.cached", bad, "decorate", "test.z")
+        )
+    assert lib().function is original
+    assert len(bench.failures) == 1
+
+
+def test_a_failing_patch_fails_every_import(bench):
+    bench.start(declare("toy.lib.function", lambda original: 1 / 0, "decorate"))
+    for _ in range(2):
+        with pytest.raises(PatchError, match="ZeroDivisionError"):
+            lib()
+
+
+def test_an_early_patch_reaches_a_decorator_or_fails_by_name(bench):
+    bench.write("marks", "def mark(f): return f")
+    bench.write("marked", "from toy.marks import mark\n@mark\ndef f(): return 1")
+    early = declare("toy.marks.mark", lambda f, _, a, k: lambda: 2, early=True)
+    bench.start(early)
+    assert importlib.import_module("toy.marked").f() == 2
+    with pytest.raises(PatchError, match=r"test\.one comes too late"):
+        bench.start(early)
+
+
+@pytest.mark.parametrize("guard", ["if __name__ == '__main__':", "if True:"])
+@pytest.mark.parametrize("alter_sys", [True, False])
+def test_a_module_run_as_a_script_is_patched_before_its_work(bench, guard, alter_sys):
+    bench.write("tool", f'"""Doc."""\ndef work(): return 1\n{guard}\n    result = work()')
+    bench.start(adding("toy.tool.work"))
+    namespace = runpy.run_module("toy.tool", run_name="__main__", alter_sys=alter_sys)
+    assert (namespace["result"], namespace["__doc__"]) == (11, "Doc.")
+
+
+def test_a_displaced_wrapper_shows_and_undo_leaves_the_other_patch(bench):
+    patcher = bench.start(adding("toy.lib.Thing.static"))
+    ours = lib().Thing.static
+    lib().Thing.static = staticmethod(lambda x: -ours(x))
+    assert patcher.status()[0].state == "displaced"
+    assert lib().Thing.static(1) == -11
+    patcher.undo()
+    assert lib().Thing.static(1) == -1
+
+
+def test_a_wrapper_around_ours_does_not_displace_it(bench):
+    patcher = bench.start(adding("toy.lib.function"))
+    ours = lib().function
+    lib().function = functools.wraps(ours)(lambda x: ours(x))
+    assert patcher.status()[0].state == "applied"
+
+
+def test_a_replacement_never_silently_overrides_someone_elses(bench):
+    lib().Thing.method = lambda self, x: "theirs"
+    patcher = bench.start(adding("toy.lib.Thing.method", how="replace"))
+    assert lib().Thing().method(1) == "theirs"
+    assert patcher.status()[0].state == "displaced"
+    with pytest.raises(PatchError, match=r"already replaced from .*test_patcher"):
+        bench.start(adding("toy.lib.Thing.method", how="replace", required=True))

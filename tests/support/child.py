@@ -1,0 +1,17 @@
+"""The other end of `process.fresh`."""
+
+import importlib.util
+import pickle
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    del sys.path[0]
+    import vllm_hijack  # noqa: F401
+
+    exchange = Path(sys.argv[1])
+    module_name, source, name, args = pickle.loads(exchange.read_bytes())
+    spec = importlib.util.spec_from_file_location(module_name, source)
+    module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    exchange.write_bytes(pickle.dumps(getattr(module, name)(*args)))

@@ -1,0 +1,105 @@
+"""Drive real vLLM. All but `prompts_of` and `outcome` run in a child, through `process.fresh`."""
+
+import gc
+import random
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+from support.checkpoints import VOCABULARY
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "distilbert/distilgpt2"
+
+
+def prompts_of(*lengths, seed=0):
+    chance = random.Random(seed)
+    return [[chance.randrange(3, VOCABULARY) for _ in range(length)] for length in lengths]
+
+
+#: From one token to several cache blocks, on both sides of a block's edge.
+PROMPTS = prompts_of(1, 2, 15, 16, 17, 33, 70)
+
+
+@dataclass
+class Completion:
+    prompt: list
+    tokens: list
+    #: For each generated token, the log-probability of it and of the likeliest few.
+    logprobs: list
+
+
+@dataclass
+class Failure:
+    kind: str
+    message: str
+    trace: str
+
+
+def engine_arguments(model, **arguments):
+    bare = Path(model).is_dir() and not any(Path(model).glob("tokenizer*"))
+    return {"model": model, "dtype": "float32", "skip_tokenizer_init": bare, **arguments}
+
+
+def make_llm(model, **arguments):
+    from vllm import LLM
+
+    if not gc.get_freeze_count():
+        gc.freeze()  # every start collects garbage several times, over all that torch imported
+    return LLM(**engine_arguments(model, **arguments))
+
+
+def sampling(**settings):
+    from vllm import SamplingParams
+
+    defaults = {"temperature": 0, "max_tokens": 12, "logprobs": 5, "ignore_eos": True}
+    return SamplingParams(**{**defaults, "detokenize": False, **settings})
+
+
+def completions(results):
+    return [
+        Completion(
+            list(result.prompt_token_ids),
+            list(output.token_ids),
+            [{token: entry.logprob for token, entry in step.items()} for step in output.logprobs],
+        )
+        for result in results
+        for output in result.outputs
+    ]
+
+
+def complete(llm, prompts=PROMPTS, lora_request=None, **settings):
+    inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
+    return completions(
+        llm.generate(inputs, sampling(**settings), use_tqdm=False, lora_request=lora_request)
+    )
+
+
+def generate(model, prompts=PROMPTS, **arguments):
+    return complete(make_llm(model, **arguments), prompts)
+
+
+def attempt(function, *args, **kwargs):
+    """The function's result, or a `Failure`. Its engines are gone afterwards."""
+    try:
+        return function(*args, **kwargs)
+    except Exception as error:
+        return Failure(type(error).__name__, str(error), traceback.format_exc())
+    finally:
+        gc.collect()
+
+
+def generate_each(cases):
+    """One process, and an engine for each case in turn: importing vLLM is most of a test's time."""
+    return {name: attempt(generate, **arguments) for name, arguments in cases.items()}
+
+
+def outcome(result):
+    assert not isinstance(result, Failure), result.trace
+    return result
+
+
+def refusal(result):
+    assert isinstance(result, Failure), "it was not refused"
+    assert result.kind == "UnsupportedError", result.trace
+    return result.message

@@ -1,0 +1,72 @@
+"""Dependencies that have drifted since vLLM 0.6 was released, judged from metadata alone."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import importlib.util
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import InvalidVersion, Version
+
+
+@dataclass(frozen=True)
+class Finding:
+    problem: str
+    #: A command, or a sentence where no command will do.
+    mend: str
+    #: vLLM won't run at all.
+    fatal: bool
+
+
+def version(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def is_at(distribution: str, versions: str) -> bool:
+    """Whether the distribution is installed at one of these versions, such as `>=5`."""
+    try:
+        return Version(Version(version(distribution) or "").base_version) in SpecifierSet(versions)
+    except InvalidVersion:
+        return False
+
+
+def findings() -> Iterator[Finding]:
+    def named(distribution: str) -> str:
+        return f"{distribution} {version(distribution)}"
+
+    transformers = "pip install 'transformers>=4.45,<5'"
+    if is_at("transformers", ">=5"):
+        yield Finding(f"{named('transformers')} does not work with vLLM 0.6", transformers, True)
+    if is_at("transformers", "<4.45"):
+        yield Finding(f"{named('transformers')} is older than vLLM needs", transformers, True)
+    if is_at("numpy", ">=2"):
+        yield Finding(
+            f"vLLM 0.6 pins numpy 1.x, not {named('numpy')}", "pip install 'numpy<2'", False
+        )
+    if version("triton") and not importlib.util.find_spec("setuptools"):
+        yield Finding("triton imports setuptools, which is missing", "pip install setuptools", True)
+    if is_at("pyarrow", ">=23") and is_at("numpy", "<2"):
+        yield Finding(
+            f"{named('pyarrow')} may refuse numpy 1.x, and then outlines can't be imported",
+            "pip install 'pyarrow<23'",
+            False,
+        )
+    if version("pyairports") and not importlib.util.find_spec("pyairports"):
+        yield Finding(
+            f"{named('pyairports')} is an unrelated placeholder, whose top-level `tests` and "
+            "`sample` packages may hide yours",
+            "pip uninstall pyairports",
+            False,
+        )
+    if is_at("lm-format-enforcer", "==0.10.6") and is_at("transformers", ">=4.49"):
+        yield Finding(
+            f"{named('lm-format-enforcer')} imports LogitsWarper, which {named('transformers')} "
+            "lacks, so guided decoding on it fails",
+            "pip install 'transformers>=4.45,<4.49'",
+            False,
+        )

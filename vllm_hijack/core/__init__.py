@@ -1,0 +1,1 @@
+"""Patch records, plans, profiles and detection. Nothing here imports vLLM or torch."""

@@ -1,0 +1,126 @@
+"""Put a patch on one attribute, whatever kind of thing it holds, and take it off again."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Iterable, Sequence
+from typing import Any, Callable
+
+import wrapt
+
+from vllm_hijack.core.record import Patch
+
+_ABSENT = object()
+# Equal values of these types are often one object, so identity doesn't show an import.
+_SHARED = (type(None), bool, int, float, str, bytes, tuple, frozenset)
+
+
+class Binding:
+    """One attribute of a module or a class, and the patches on it, innermost first.
+
+    Making a binding changes nothing, so a module's bindings can all be made before any is set.
+    """
+
+    def __init__(self, owner: Any, name: str, patches: Sequence[Patch]) -> None:
+        self.owner, self.name, self.patches = owner, name, patches
+        self.enabled = False
+        self.original = vars(owner).get(name, _ABSENT)
+        self.patched = inspect.getattr_static(owner, name)
+        for patch in patches:
+            self.patched = self._build(self.patched, patch)
+        if isinstance(self.patched, functools.cached_property):
+            self.patched.__set_name__(owner, name)
+
+    @property
+    def displaced(self) -> bool:
+        """Someone else has set the attribute to a thing that doesn't lead to the patch."""
+        current = vars(self.owner).get(self.name)
+        for _ in range(100):  # a chain of __wrapped__ may be endless
+            if current is self.patched:
+                return False
+            current = getattr(current, "__wrapped__", None)
+        return True
+
+    def set(self) -> None:
+        setattr(self.owner, self.name, self.patched)
+        self.enabled = True
+        clear_cache(self.original)
+
+    def unset(self) -> None:
+        """Restore the original. Someone else's later patch stays, and reaches past our wrappers."""
+        self.enabled = False
+        clear_cache(self.original)
+        if vars(self.owner).get(self.name) is not self.patched:
+            return
+        if self.original is _ABSENT:
+            delattr(self.owner, self.name)
+        else:
+            setattr(self.owner, self.name, self.original)
+
+    def _build(self, current: Any, patch: Patch) -> Any:
+        # A proxy around a property is never called, so the getter is patched instead.
+        if isinstance(current, property):
+            return current.getter(self._build_getter(current.fget, patch))
+        if isinstance(current, functools.cached_property):
+            return functools.cached_property(self._build_getter(current.func, patch))
+        if patch.how == "wrap":
+            if not callable(current) and not isinstance(current, (staticmethod, classmethod)):
+                raise TypeError(f"{self.name} is not callable, so use how='decorate'")
+            return wrapt.FunctionWrapper(current, patch.function, lambda: self.enabled)
+        if isinstance(current, (staticmethod, classmethod)):
+            return current.__class__(self._build(current.__func__, patch))
+        return _named_as(current, patch.function(current))
+
+    def _build_getter(self, getter: Any, patch: Patch) -> Callable[[Any], Any]:
+        built = self._build(getter, patch)
+        if patch.how != "wrap":
+            return built
+        return functools.wraps(getter)(lambda instance: built.__get__(instance, type(instance))())
+
+
+def _named_as(original: Any, new: Any) -> Any:
+    """Give `new` the original's name, so that pickle finds it and tracebacks read well."""
+    if callable(original) and not callable(new):
+        raise TypeError(f"it returned {new!r} in place of a callable")
+    if isinstance(new, types.FunctionType) and new is not original:
+        # A copy, since one function may stand in for many targets.
+        copy = types.FunctionType(
+            new.__code__, new.__globals__, new.__name__, new.__defaults__, new.__closure__
+        )
+        copy.__kwdefaults__ = new.__kwdefaults__
+        for extra in ("cache_clear", "cache_info"):
+            if hasattr(original, extra):
+                setattr(copy, extra, getattr(original, extra))
+        return functools.update_wrapper(copy, original)
+    if isinstance(new, type) and "<locals>" in new.__qualname__:
+        new.__module__, new.__qualname__ = original.__module__, original.__qualname__
+    return new
+
+
+def clear_cache(thing: Any) -> None:
+    """Empty a cached function, even one that is a static or a class method."""
+    clear = getattr(getattr(thing, "__func__", thing), "cache_clear", None)
+    if clear is not None:
+        clear()
+
+
+def rebind(swaps: Iterable[tuple[str, Any, Any]], package: str) -> None:
+    """For each `(name, old, new)`, point the module-level names that hold `old` at `new`.
+
+    A value such as `True` is rebound only under its own name, and only within `package`.
+    """
+    by_identity = {id(old): (name, old, new) for name, old, new in swaps}
+    if not by_identity:
+        return
+    for module_name, module in list(sys.modules.items()):
+        if not issubclass(type(module), types.ModuleType):
+            continue
+        namespace = object.__getattribute__(module, "__dict__")  # leaves lazy modules asleep
+        for key in [k for k, value in list(namespace.items()) if id(value) in by_identity]:
+            name, old, new = by_identity[id(namespace[key])]
+            related = key == name and module_name.partition(".")[0] == package
+            if related or not isinstance(old, _SHARED):
+                namespace[key] = new

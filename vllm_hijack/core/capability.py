@@ -1,0 +1,66 @@
+"""What a device can do. Code asks `profile.supports(Capability.X)`, never for a device's name."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from vllm_hijack.core.errors import PatchError
+
+
+@dataclass(frozen=True)
+class Capability:
+    """One key of a profile's `[capabilities]` table. A pack declares its own by making one."""
+
+    name: str
+    description: str = field(default="", compare=False)
+
+    PORTABLE_RUNTIME: ClassVar[Capability]
+    PACKED_QK_ROTARY: ClassVar[Capability]
+    WIDENED_LINEAR: ClassVar[Capability]
+    PREFIX_CACHING: ClassVar[Capability]
+    CHUNKED_PREFILL: ClassVar[Capability]
+    SWAP: ClassVar[Capability]
+    SPECULATION: ClassVar[Capability]
+    MULTI_STEP: ClassVar[Capability]
+    LORA: ClassVar[Capability]
+    PROMPT_ADAPTERS: ClassVar[Capability]
+    TENSOR_PARALLEL: ClassVar[Capability]
+    PIPELINE_PARALLEL: ClassVar[Capability]
+    RAY: ClassVar[Capability]
+    QUANTIZATION: ClassVar[Capability]
+    FP8_KV_CACHE: ClassVar[Capability]
+    STATE_SPACE: ClassVar[Capability]
+    BLOCK_SPARSE: ClassVar[Capability]
+    CPU_OFFLOAD: ClassVar[Capability]
+    FORWARD_TIMING: ClassVar[Capability]
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[a-z][a-z0-9_]*", self.name):
+            raise PatchError(f"Capability name {self.name!r} must be in snake_case.")
+
+
+BUILT_IN = (
+    Capability("portable_runtime", "The layer's worker and attention, on PyTorch ops alone"),
+    Capability("packed_qk_rotary", "One in-place rotary call over query and key"),
+    Capability("widened_linear", "16-bit weights multiplied in float32, where that is faster"),
+    Capability("prefix_caching", "Prefix caching"),
+    Capability("chunked_prefill", "Chunked prefill"),
+    Capability("swap", "Preemption by swap"),
+    Capability("speculation", "Speculative decoding"),
+    Capability("multi_step", "Multi-step scheduling"),
+    Capability("lora", "LoRA adapters"),
+    Capability("prompt_adapters", "Prompt adapters"),
+    Capability("tensor_parallel", "Tensor parallelism"),
+    Capability("pipeline_parallel", "Pipeline parallelism"),
+    Capability("ray", "Workers on Ray"),
+    Capability("quantization", "Quantised weights"),
+    Capability("fp8_kv_cache", "An 8-bit KV cache"),
+    Capability("state_space", "State-space layers, as in Jamba"),
+    Capability("block_sparse", "Block-sparse attention, as in Phi-3-small"),
+    Capability("cpu_offload", "Weights offloaded to the host"),
+    Capability("forward_timing", "Device timers in detailed traces"),
+)
+for _capability in BUILT_IN:
+    setattr(Capability, _capability.name.upper(), _capability)

@@ -1,0 +1,40 @@
+"""The errors that the layer raises. Each message names the cause and the mend."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+
+class HijackError(RuntimeError):
+    """Base of the layer's errors.
+
+    It is no ImportError, so that `try: import vllm` can't take it for a missing package.
+    """
+
+
+class ProfileError(HijackError):
+    """A profile can't be found or read."""
+
+
+class PatchError(HijackError):
+    """A pack or a patch can't be loaded, planned, applied or undone."""
+
+
+class UnsupportedError(HijackError, ValueError):
+    """A release, device, model or setting is refused. vLLM raises ValueError for its own."""
+
+
+def shorten(text: object, limit: int = 60) -> str:
+    """Quote what a user typed, at a length that fits in a message."""
+    quoted = repr(text)
+    return quoted if len(quoted) <= limit else f"{quoted[:limit]}..."
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence with the choice nearest to `word`, or with the choices if none is near."""
+    import difflib
+    from unicodedata import normalize
+
+    options = sorted(choices)
+    nearest = difflib.get_close_matches(normalize("NFKC", word[:100]).lower(), options, n=1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(options)}."

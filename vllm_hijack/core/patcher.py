@@ -1,0 +1,197 @@
+"""Carry out a plan: patch each module once it has run, wholly or not at all."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections import defaultdict
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any, Callable, Literal
+
+from vllm_hijack.core.binding import Binding, clear_cache, rebind
+from vllm_hijack.core.errors import PatchError
+from vllm_hijack.core.finder import Loader
+from vllm_hijack.core.log import logger
+from vllm_hijack.core.plan import Decision, Plan
+from vllm_hijack.core.record import Patch
+from vllm_hijack.core.script import code_with_hook
+from vllm_hijack.core.source import Definition
+
+State = Literal["off", "pending", "applied", "displaced"]
+
+
+@dataclass(frozen=True)
+class PatchStatus:
+    """One patch in this process.
+
+    `state` is `off` if the plan leaves it out, `pending` until a target's module is imported,
+    then `applied`, or `displaced` if other code has taken a target over.
+    """
+
+    id: str
+    selected: bool
+    reason: str
+    state: State
+    targets: dict[str, State]
+
+
+class _Globals:
+    """Attribute access to a module's globals, which under runpy may belong to no module."""
+
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self.__dict__ = namespace
+
+
+@dataclass
+class _PatchedModule:
+    name: str
+    namespace: dict[str, Any]
+    bindings: list[Binding]
+    #: By patch id and target. None where the patch stepped aside for other code.
+    by_target: dict[tuple[str, str], Binding | None]
+
+    def switch(self, on: bool) -> None:
+        for binding in self.bindings:
+            binding.set() if on else binding.unset()
+        swaps = [
+            (b.name, b.original, b.patched) if on else (b.name, b.patched, b.original)
+            for b in self.bindings
+            if isinstance(b.owner, _Globals)
+        ]
+        rebind(swaps, package=self.name.partition(".")[0])
+        for name in {name for b in self.bindings for p in b.patches for name in p.clears}:
+            cache = _loaded(name)
+            cache.clear() if isinstance(cache, dict) else clear_cache(cache)
+
+
+class Patcher:
+    """Listens to the import finder. `on_failure` hears of an error before it is raised."""
+
+    def __init__(self, plan: Plan, on_failure: Callable[[PatchError], None]) -> None:
+        self.plan = plan
+        self._on_failure = on_failure
+        self._patched: list[_PatchedModule] = []
+        self._work: dict[str, list[tuple[Patch, Definition]]] = defaultdict(list)
+        # A replacement goes on first, so that the wrappers of its target surround it.
+        for decision in sorted(plan.selected, key=lambda d: d.patch.how != "replace"):
+            for definition in decision.definitions:
+                self._work[definition.module].append((decision.patch, definition))
+
+    def catch_up(self) -> None:
+        """Patch the modules that were imported before the layer was switched on."""
+        loaded = [name for name in self._work if _has_run(name)]
+        for name in loaded:
+            for patch, _ in self._work[name]:
+                if patch.early:
+                    raise PatchError(
+                        f"Patch {patch.id} comes too late: {name} is already imported. Import "
+                        "vllm_hijack before vllm, or set VLLM_HIJACK_PROFILE."
+                    )
+        for name in loaded:
+            self.module_ran(name, vars(sys.modules[name]))
+
+    def watches(self, name: str) -> bool:
+        return name in self._work
+
+    def script_code(self, name: str) -> CodeType | None:
+        return code_with_hook([d for _, d in self._work[name]]) if self.watches(name) else None
+
+    def module_ran(self, name: str, namespace: dict[str, Any]) -> None:
+        if not self.watches(name):
+            return
+        # After a reload, the earlier bindings are to objects that the module no longer holds.
+        self._patched = [m for m in self._patched if m.namespace is not namespace]
+        module = _PatchedModule(name, namespace, [], {})
+        try:
+            self._bind(module)
+            module.switch(on=True)
+        except Exception as error:
+            for binding in module.bindings:
+                binding.unset()
+            ids = ", ".join(sorted({patch.id for patch, _ in self._work[name]}))
+            failure = PatchError(
+                f"{name} could not be patched by {ids}: {type(error).__name__}: {error}. Mend "
+                "that, or leave the patch out with VLLM_HIJACK_SKIP."
+            )
+            self._on_failure(failure)
+            raise failure from error
+        self._patched.append(module)
+
+    def undo(self) -> None:
+        while self._patched:
+            self._patched.pop().switch(on=False)
+
+    def status(self) -> list[PatchStatus]:
+        return [self._status(decision) for decision in self.plan.decisions]
+
+    def _bind(self, module: _PatchedModule) -> None:
+        root = _Globals(module.namespace)
+        places: dict[tuple[Any, str], list[tuple[Patch, str]]] = defaultdict(list)
+        for patch, definition in self._work[module.name]:
+            *path, name = definition.attributes
+            target = ".".join((module.name, *definition.attributes))
+            owner: Any = functools.reduce(getattr, path, root)
+            current = inspect.getattr_static(owner, name)
+            if patch.how == "replace" and (stranger := _stranger(current, definition)):
+                if patch.required:
+                    raise PatchError(f"{target} was already replaced from {stranger}")
+                logger.warning(
+                    "%s steps aside: %s was replaced from %s", patch.id, target, stranger
+                )
+                module.by_target[patch.id, target] = None
+                continue
+            if patch.how == "wrap" and isinstance(current, type):
+                # A proxy in a class's place would break pickling of its instances.
+                owner, name = current, "__init__"
+            places[owner, name].append((patch, target))
+        for (owner, name), users in places.items():
+            binding = Binding(owner, name, [patch for patch, _ in users])
+            module.bindings.append(binding)
+            module.by_target.update({(patch.id, target): binding for patch, target in users})
+
+    def _status(self, decision: Decision) -> PatchStatus:
+        patch = decision.patch
+        idle: State = "pending" if decision.selected else "off"
+        targets: dict[str, State] = dict.fromkeys(patch.targets, idle)
+        for module in self._patched:
+            for (patch_id, target), binding in module.by_target.items():
+                if patch_id == patch.id:
+                    targets[target] = "displaced" if not binding or binding.displaced else "applied"
+        ranking: tuple[State, ...] = ("displaced", "applied")
+        state = next((s for s in ranking if s in targets.values()), idle)
+        return PatchStatus(patch.id, decision.selected, decision.reason, state, targets)
+
+
+def _has_run(name: str) -> bool:
+    """The module is imported, and the finder will not be reporting it."""
+    module = sys.modules.get(name)
+    spec = getattr(module, "__spec__", None)
+    watched = spec and getattr(spec, "_initializing", False) and isinstance(spec.loader, Loader)
+    return module is not None and not watched
+
+
+def _stranger(current: Any, definition: Definition) -> str | None:
+    """The file that `current` comes from, if that is not the file that the plan checked."""
+    written = definition.function
+    if written is None or isinstance(current, type):
+        return None
+    for inner in ("__func__", "fget", "func"):
+        current = getattr(current, inner, current)
+    if written.decorator_list:
+        current = inspect.unwrap(current)
+    elif type(current).__name__.endswith("FunctionWrapper"):
+        return "another wrapt patch"
+    origin = getattr(getattr(current, "__code__", None), "co_filename", "a compiled module")
+    return None if origin == str(definition.path) else origin
+
+
+def _loaded(dotted: str) -> Any:
+    """What a dotted name refers to, or None while its module is not imported."""
+    package, *attributes = dotted.split(".")
+    thing = sys.modules.get(package)
+    for attribute in attributes:
+        package = f"{package}.{attribute}"
+        thing = sys.modules.get(package) or getattr(thing, attribute, None)
+    return thing

@@ -1,0 +1,169 @@
+"""The layer's state in this process: environment, then profile, plan and applied patches."""
+
+from __future__ import annotations
+
+import threading
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+from vllm_hijack.compat import engines, release
+from vllm_hijack.core import detect
+from vllm_hijack.core.errors import HijackError, PatchError
+from vllm_hijack.core.finder import FINDER
+from vllm_hijack.core.log import logger
+from vllm_hijack.core.packs import Packs, load_packs
+from vllm_hijack.core.patcher import Patcher, PatchStatus
+from vllm_hijack.core.plan import Plan, make_plan
+from vllm_hijack.core.profile import Profile
+from vllm_hijack.core.profile_file import load_profile
+from vllm_hijack.core.settings import PROFILE, Settings, exported
+
+
+@dataclass(frozen=True)
+class Status:
+    """What the layer has done in this process so far. While it is off, all else is empty."""
+
+    active: bool
+    profile: str | None = None
+    release: str | None = None
+    patches: list[PatchStatus] = field(default_factory=list)
+
+
+@dataclass
+class _State:
+    started: bool = False
+    settings: Settings = field(default_factory=Settings)
+    patcher: Patcher | None = None
+    failure: HijackError | None = None
+    cleanup: ExitStack = field(default_factory=ExitStack)
+
+
+_state = _State()
+_lock = threading.RLock()
+
+
+def select_profile(settings: Settings, packs: Packs) -> tuple[Profile, str]:
+    """The profile that the settings ask for, and why it is that one."""
+    if settings.profile == "auto":
+        profiles = [load_profile(name, packs) for name in packs.profiles]
+        return detect.choose(profiles, release.label())
+    return load_profile(settings.profile, packs), "chosen by name"
+
+
+def start() -> None:
+    """Switch the layer on unless that was done or undone. Raises a remembered failure."""
+    # No lock once started: a thread may get here holding an import lock that the starter needs.
+    if not _state.started:
+        with _lock:
+            if not _state.started:
+                _switch_on()
+    if _state.failure:
+        raise _state.failure
+
+
+def apply() -> None:
+    """Switch the layer on now, or again after `undo()`. If it is on, nothing changes."""
+    with _lock:
+        if _state.patcher is None and _state.failure is None:
+            _state.started = False
+        start()
+
+
+def undo() -> None:
+    """Put every target back as it was, and forget any failure. Refused while an engine lives."""
+    global _state
+    with _lock:
+        if _state.patcher and engines.live_engines():
+            raise PatchError(
+                "undo() is refused while a vLLM engine is alive, since it runs on patched code. "
+                "Delete the engine first."
+            )
+        _state.cleanup.close()
+        FINDER.disarm()
+        _state = _State(started=True)
+
+
+def status() -> Status:
+    """The plan, and how much of it has been applied so far."""
+    start()
+    if _state.patcher is None:
+        return Status(active=False)
+    plan = _state.patcher.plan
+    return Status(True, plan.profile.name, plan.release, _state.patcher.status())
+
+
+def current_profile() -> Profile | None:
+    """The profile in force, or None while the layer is off."""
+    start()
+    return _state.patcher.plan.profile if _state.patcher else None
+
+
+def active_plan() -> Plan:
+    """The plan in force, for code that only runs while the layer is on."""
+    if _state.patcher is None:
+        start()
+    if _state.patcher is None:
+        raise HijackError("The layer is switched off. Unset VLLM_HIJACK_PROFILE, or call apply().")
+    return _state.patcher.plan
+
+
+def active_profile() -> Profile:
+    return active_plan().profile
+
+
+def was_detected() -> bool:
+    """Whether `auto` chose the profile in force."""
+    return _state.settings.profile == "auto"
+
+
+def _switch_on() -> None:
+    settings = _state.settings = Settings.read()
+    if settings.profile == "off":
+        _state.started = True
+        FINDER.disarm()
+        return
+    if engines.live_engines():
+        # Not remembered: that engine is whole, and must go on working.
+        raise PatchError(
+            "vllm_hijack can't be switched on while a vLLM engine is alive. Import it before "
+            "making the engine, or set VLLM_HIJACK_PROFILE."
+        )
+    _state.started = True
+    FINDER.arm(start)
+    try:
+        _patch(_plan(settings))
+    except HijackError as error:
+        _remember(error)
+    except BaseException:
+        # Ctrl-C, or a fault of ours. The next import must start afresh, not run unpatched.
+        _state.cleanup.close()
+        _state.started, _state.patcher, FINDER.listener = False, None, None
+        raise
+
+
+def _plan(settings: Settings) -> Plan:
+    installation = release.identify()
+    packs = load_packs()
+    profile, _ = select_profile(settings, packs)
+    plan = make_plan(packs.patches, installation.release, profile, settings.skip)
+    if plan.problems:
+        raise PatchError("\n".join(plan.problems))
+    for decision in plan.decisions:
+        if decision.mismatch:
+            logger.warning("%s steps aside: %s", decision.patch.id, decision.reason)
+    # With the variable set, the start-up hook arms the layer in every child process.
+    named = settings.profile == "auto" or settings.profile.lower() in packs.profiles
+    _state.cleanup.enter_context(exported({PROFILE: settings.profile if named else profile.path}))
+    return plan
+
+
+def _patch(plan: Plan) -> None:
+    patcher = FINDER.listener = _state.patcher = Patcher(plan, _remember)
+    _state.cleanup.callback(patcher.undo)
+    patcher.catch_up()
+
+
+def _remember(error: HijackError) -> None:
+    if _state.failure is None:
+        _state.failure = error
+        _state.cleanup.enter_context(engines.barred(error))
