@@ -1,0 +1,1 @@
+"""The attention forward and its backend."""

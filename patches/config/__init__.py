@@ -1,0 +1,1 @@
+"""How an engine and a model are configured."""

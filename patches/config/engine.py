@@ -1,0 +1,29 @@
+"""The profile's defaults and limits."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from vllm_hijack import layer, patch
+
+
+@patch("config.features", "vllm.config.EngineConfig.__post_init__", expect="(self)", required=True)
+def features(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:
+    """Refuse by name, before any weight loads, a setting or a model that the profile rules out."""
+    from vllm_hijack.runtime.features import check
+
+    check(instance, layer.active_profile())
+    wrapped(*args, **kwargs)
+
+
+@patch("config.dtype", "vllm.config._get_and_verify_dtype", expect="(config, dtype)")
+def default_dtype(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+    """Let the profile say what `dtype="auto"` means. vLLM's float16 is a GPU's best choice only."""
+
+    def resolve(config: Any, dtype: Any) -> Any:
+        if isinstance(dtype, str) and dtype.lower() == "auto":
+            stored = str(getattr(config, "torch_dtype", None) or "float32").removeprefix("torch.")
+            dtype = layer.active_profile().defaults.dtype.get(stored, dtype)
+        return wrapped(config, dtype)
+
+    return resolve(*args, **kwargs)

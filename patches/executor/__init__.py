@@ -1,0 +1,1 @@
+"""The executor, its workers and their kernels."""

@@ -1,0 +1,1 @@
+"""Which device vLLM believes that it is on."""

@@ -1,0 +1,98 @@
+"""Each patch that a single worker rests on has a check that fails when the patch is skipped."""
+
+import pytest
+
+from support.engines import attempt, complete, make_llm, refusal
+from support.process import fresh
+from support.skipping import assert_needed, with_and_without
+
+
+def generates(model):
+    complete(make_llm(model), [[5, 6, 7]], max_tokens=2)
+
+
+def keeps_float32(model):
+    assert str(make_llm(model, dtype="auto").llm_engine.model_config.dtype) == "torch.float32"
+
+
+def refuses_a_feature(model):
+    refusal(attempt(make_llm, model, kv_cache_dtype="fp8"))
+
+
+def leaves_the_cache_untouched(model):
+    import psutil
+
+    before = psutil.Process().memory_info().rss
+    llm = make_llm(model, swap_space=1)
+    assert llm.llm_engine.cache_config.num_cpu_blocks
+    assert psutil.Process().memory_info().rss - before < 2**29
+
+
+def ops_used(model, **arguments):
+    import torch
+
+    llm = make_llm(model, **arguments)
+    with torch.profiler.profile() as profile:
+        complete(llm, [[5, 6, 7]], max_tokens=1)
+    return {event.key for event in profile.key_averages()}
+
+
+def rotates_in_place(model):
+    assert "aten::addcmul_" in ops_used(model)
+
+
+def widens(model):
+    assert "aten::linear" not in ops_used(model, dtype="bfloat16")
+
+
+def ignores_a_gpu_that_is_not_the_profiles(model):
+    import vllm_hijack
+    from vllm_hijack.core.settings import exported
+
+    import vllm.platforms
+
+    vllm_hijack.undo()
+    platform = vllm.platforms.current_platform
+    platform._enum = vllm.platforms.PlatformEnum.CUDA  # as vLLM finds it on a machine with one
+    try:
+        assert "auto chose the profile cpu" in attempt(vllm_hijack.apply).message
+        vllm_hijack.undo()
+        with exported({"VLLM_HIJACK_PROFILE": "cpu"}):
+            vllm_hijack.apply()
+            assert not vllm.config.current_platform.is_cuda()
+            generates(model)
+    finally:
+        del platform._enum
+
+
+CHECKS = {
+    "attention.backend": generates,
+    "attention.packed_qkv": rotates_in_place,
+    "config.dtype": keeps_float32,
+    "config.features": refuses_a_feature,
+    "executor.cache_size": generates,
+    "executor.init_device": generates,
+    "executor.lazy_cache": leaves_the_cache_untouched,
+    "executor.native_ops": generates,
+    "executor.select": generates,
+    "executor.widened_linear": widens,
+    "platform.current": ignores_a_gpu_that_is_not_the_profiles,
+    "platform.device": generates,
+    "platform.memory_usage": generates,
+    "platform.pin_memory": generates,
+}
+
+
+def check_all(model):
+    return with_and_without(CHECKS, model)
+
+
+@pytest.fixture(scope="module")
+def results(tiny):
+    # Whatever this processor can do, torch is to see one without 16-bit arithmetic.
+    return fresh(check_all, tiny("llama"), env={"ONEDNN_MAX_CPU_ISA": "AVX2"})
+
+
+@pytest.mark.parametrize("patch", CHECKS)
+def test_the_patch_is_needed(results, patch):
+    assert_needed(results[patch])

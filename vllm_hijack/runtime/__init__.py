@@ -1,0 +1,1 @@
+"""The worker, executor and attention backend for any torch device."""

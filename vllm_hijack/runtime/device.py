@@ -1,0 +1,85 @@
+"""The profile's torch device: choosing it, opening it, and asking how full it is."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Callable
+
+import torch
+
+from vllm_hijack import layer
+from vllm_hijack.compat import release
+from vllm_hijack.core.capability import Capability
+from vllm_hijack.core.detect import look_for
+from vllm_hijack.core.errors import UnsupportedError
+from vllm_hijack.core.memory import free_host_memory
+from vllm_hijack.core.profile import Profile
+
+
+def choose_device(asked: str, infer: Callable[[], str | None]) -> str:
+    """The `device` to give vLLM, for the one that the user `asked` for.
+
+    `infer` gives the device that vLLM finds by itself, if any.
+    """
+    profile = layer.active_profile()
+    own, portable = profile.device.type, profile.supports(Capability.PORTABLE_RUNTIME)
+    if own and asked not in ("auto", own):
+        raise UnsupportedError(
+            f"device={asked!r} can't run under the profile {profile.name}, which is for {own!r}. "
+            "Leave the argument out, or set VLLM_HIJACK_PROFILE to a profile for that device; "
+            "`stock` leaves the device to vLLM."
+        )
+    presence = look_for(profile, release.label())
+    # Where vLLM drives the device, its own finding of one is proof enough.
+    if not presence.present and (portable or not _finds(infer(), own)):
+        raise _absent(profile, presence.why)
+    if portable:
+        _import_modules(profile)
+    return own or asked
+
+
+def open_device(index: int) -> torch.device:
+    """Make the profile's device with this index the current one, and check that it works."""
+    profile = layer.active_profile()
+    _import_modules(profile)
+    try:
+        device = torch.device(profile.device.type)
+        if not is_host(device) and hasattr(getattr(torch, device.type, None), "set_device"):
+            device = torch.device(device.type, index)
+            getattr(torch, device.type).set_device(device)
+        torch.zeros(1, device=device)
+    except Exception as error:
+        raise _absent(profile, f"torch says: {str(error).splitlines()[0][:200]}") from error
+    return device
+
+
+def is_host(device: torch.device | str) -> bool:
+    """Whether the device's memory is the host's."""
+    return torch.device(device).type == "cpu"
+
+
+def free_memory(device: torch.device) -> int | None:
+    """Free bytes, or None if the device can't tell."""
+    if is_host(device):
+        return free_host_memory()
+    ask = getattr(getattr(torch, device.type, None), "mem_get_info", None)
+    return ask(device)[0] if ask else None
+
+
+def _finds(inferred: str | None, own: str) -> bool:
+    return inferred is not None and own in ("", inferred)
+
+
+def _import_modules(profile: Profile) -> None:
+    for module in profile.device.modules:
+        try:
+            importlib.import_module(module)
+        except ImportError as error:
+            raise _absent(profile, f"{module} can't be imported: {error}") from error
+
+
+def _absent(profile: Profile, why: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"The device of the profile {profile.name} is absent: {why}. Set VLLM_HIJACK_PROFILE to "
+        "another profile or to auto; `vllm-hijack doctor` shows what is here."
+    )

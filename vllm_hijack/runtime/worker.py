@@ -1,0 +1,50 @@
+"""The few steps of vLLM's GPU worker that only a GPU can take, for any torch device.
+
+The patches put these on vLLM's own `Worker` class, so its subclasses get them too.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from vllm_hijack import layer
+from vllm_hijack.runtime import cache, distributed
+from vllm_hijack.runtime.device import free_memory, is_host, open_device
+
+from vllm.model_executor import set_random_seed
+
+
+def init_device(worker: Any) -> None:
+    worker.device = open_device(worker.local_rank)
+    distributed.join(worker)
+    set_random_seed(worker.model_config.seed)
+
+
+def determine_num_available_blocks(worker: Any) -> tuple[int, int]:
+    """Blocks for the cache and for swap. No profiling run: a full batch can take minutes."""
+    config, scheduler = worker.cache_config, worker.scheduler_config
+    block_bytes = worker.get_cache_block_size_bytes()
+    swap_blocks = int(config.swap_space_bytes // block_bytes)
+    if config.num_gpu_blocks_override is not None:
+        return config.num_gpu_blocks_override, swap_blocks
+
+    length = worker.model_config.max_model_len
+    # A sequence may hold one block more than its tokens fill: a copy, or the next token's.
+    blocks_each = math.ceil((length + scheduler.num_lookahead_slots) / config.block_size) + 1
+    if worker.model_config.is_encoder_decoder_model:
+        blocks_each *= 2
+    demand = cache.Demand(
+        block_bytes=block_bytes,
+        block_size=config.block_size,
+        max_model_len=length,
+        blocks_each=blocks_each,
+        # With prefix caching, finished sequences are worth keeping too.
+        sequences=scheduler.max_num_seqs * (4 if config.enable_prefix_caching else 1),
+        parts=worker.parallel_config.pipeline_parallel_size,
+    )
+    free = free_memory(worker.device)
+    if free is not None and is_host(worker.device):
+        free = max(free - cache.promised_bytes(), 0)
+    share = layer.active_profile().defaults.kv_cache_share * config.gpu_memory_utilization
+    return cache.count_blocks(demand, free, share, cache.requested_space()), swap_blocks
