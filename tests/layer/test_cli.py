@@ -1,0 +1,184 @@
+"""The command, and third-party packs as it shows them."""
+
+import sys
+
+import pytest
+
+from support.installs import add_fork, add_metadata, add_pack
+from support.process import cli, python, report, run
+
+VENDOR = '''
+FAST = Capability("fast_rotary", "The vendor's rotary kernel")
+PROFILES = Path(__file__).parent / "vendor_profiles"
+
+@patch("vendor.attention", "vllm.model_executor.models.llama.LlamaAttention.forward",
+       how="replace", expect="8dab060e162d", needs=FAST, SUPERSEDES)
+def attention(original):
+    """Use the vendor's kernel."""
+    return lambda *args: "vendor"
+'''
+
+
+def selected(planned):
+    return {patch["id"] for patch in planned["patches"] if patch["selected"]}
+
+
+def reasons(planned):
+    return {patch["id"]: patch["reason"] for patch in planned["patches"]}
+
+
+def add_vendor(site, supersedes):
+    add_pack(site, "vendor", VENDOR.replace("SUPERSEDES", f"supersedes={supersedes!r}"))
+    (site / "vendor_profiles").mkdir()
+    (site / "vendor_profiles/Card.toml").write_text(
+        f'extends = "cpu"\ncapabilities.fast_rotary = true\ndetect.files = ["{site}/card*"]'
+    )
+    return site
+
+
+def test_on_real_vllm_every_patch_fits():
+    planned = report("plan")
+    assert (planned["profile"], planned["problems"]) == ("cpu", [])
+    assert selected(planned) == set(reasons(planned))
+
+
+@pytest.mark.parametrize("profile", ["cuda", "stock"])
+def test_vllms_own_devices_keep_their_kernels_and_executor(profile):
+    planned = report("plan", env={"VLLM_HIJACK_PROFILE": profile})
+    assert planned["profile"] == profile
+    assert selected(planned) == {"config.dtype", "config.features", "platform.device"}
+
+
+def test_plan_as_a_table_with_skip_and_off():
+    table = cli("plan", "--skip", "attention").stdout
+    [row] = [line for line in table.splitlines() if line.startswith("attention.packed_qkv")]
+    assert row.split()[1:] == ["no", "skipped", "by", "VLLM_HIJACK_SKIP"]
+    assert selected(report("plan", "--profile", "off")) == set()
+
+
+def test_in_a_fork_an_optimisation_steps_aside_and_the_rest_applies(tmp_path):
+    edit = (
+        "model_executor/models/llama.py",
+        "self.o_proj(attn_output)",
+        "self.o_proj(-attn_output)",
+    )
+    add_fork(tmp_path, [edit])
+    planned = report("plan", path=[tmp_path])
+    assert set(reasons(planned)) - selected(planned) == {"attention.packed_qkv"}
+    done = python("import vllm_hijack; vllm_hijack.status()", path=[tmp_path])
+    assert "attention.packed_qkv steps aside" in done.stderr
+
+
+def test_a_pack_brings_a_profile_and_a_capability_and_supersedes_a_built_in_patch(tmp_path):
+    add_vendor(tmp_path, "attention.packed_qkv")
+    assert "lacks fast_rotary" in reasons(report("plan", path=[tmp_path]))["vendor.attention"]
+    (tmp_path / "card0").touch()
+    planned = report("plan", path=[tmp_path])
+    assert planned["profile"] == "card"
+    assert reasons(planned)["attention.packed_qkv"] == "superseded by vendor.attention"
+    python(
+        """
+        import vllm_hijack
+        from vllm.model_executor.models.llama import LlamaAttention
+        assert LlamaAttention.forward() == "vendor"
+        """,
+        path=[tmp_path],
+    )
+
+
+def test_rival_replacements_are_an_error_that_names_both(tmp_path):
+    done = cli("plan", "--profile", "card", path=[add_vendor(tmp_path, ())])
+    assert done.returncode == 1
+    assert "attention.packed_qkv and vendor.attention both replace" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("import absent_sdk", "No module named 'absent_sdk'"),
+        ("from vllm_hijack_patches import PATCHES", "is taken by vllm_hijack_patches"),
+        ("from vllm_hijack_patches import PROFILES", "profile name 'cpu' is taken"),
+    ],
+)
+def test_a_broken_pack_is_named(tmp_path, source, message):
+    done = cli("plan", path=[add_pack(tmp_path, "broken", source)])
+    assert done.returncode == 1
+    assert "The pack broken can't be loaded" in done.stderr
+    assert message in done.stderr
+
+
+def test_profiles():
+    found = {p["name"]: p for p in report("profiles")["profiles"]}
+    assert found["cpu"]["present"]
+    assert "packed_qk_rotary" in found["cpu"]["capabilities"]
+    assert "NVIDIA" in cli("profiles").stdout
+    assert "/dev/nvidia" in cli("profiles", "CUDA").stdout
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("plan", "--profile", "cpuu"),
+        ("plan", "--skip", "nonsense"),
+        ("profiles", "absent.toml"),
+        ("doctor", "--profile", "cpuu"),
+        ("nonsense",),
+        (),
+    ],
+)
+def test_a_mistake_gets_no_traceback(arguments):
+    done = cli(*arguments)
+    assert done.returncode != 0
+    assert "error: " in done.stdout + done.stderr
+    assert "Traceback" not in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("command", ["plan", "profiles", "doctor --quick"])
+def test_reports_import_no_torch(command):
+    done = run(sys.executable, "-X", "importtime", "-m", "vllm_hijack", *command.split())
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "vllm_hijack.cli" in imported
+    assert not imported & {"torch", "vllm", "transformers"}
+
+
+def test_doctor_passes_here():
+    examined = report("doctor")
+    assert examined["ok"]
+    assert (examined["release"], examined["profile"]["name"]) == ("0.6.2", "cpu")
+    assert examined["hardware"]["free_memory"] > 0
+
+
+@pytest.mark.parametrize(
+    ("package", "version", "status", "mend"),
+    [
+        ("transformers", "5.27.0", 1, "pip install 'transformers>=4.45,<5'"),
+        ("transformers", "4.40.0.dev0", 1, "pip install 'transformers>=4.45,<5'"),
+        ("pyarrow", "27.0.0", 0, "pip install 'pyarrow<23'"),
+        ("pyairports", "0.0.1", 0, "pip uninstall pyairports"),
+    ],
+)
+def test_doctor_knows_bad_dependencies(tmp_path, package, version, status, mend):
+    done = cli("doctor", "--quick", path=[add_metadata(tmp_path, package, version)])
+    assert done.returncode == status
+    assert f"{package} {version}" in done.stdout
+    assert mend in done.stdout
+
+
+def test_doctor_finds_what_metadata_does_not_show(tmp_path):
+    (tmp_path / "torch.py").write_text("raise ImportError('libgomp is missing')")
+    done = cli("doctor", path=[tmp_path])
+    assert done.returncode == 1
+    assert "libgomp is missing" in done.stdout
+
+
+def test_doctor_fails_for_an_absent_device(tmp_path):
+    (tmp_path / "card.toml").write_text('extends = "cpu"\ndetect.files = ["/dev/no-such-card"]')
+    done = cli("doctor", "--quick", "--profile", tmp_path / "card.toml")
+    assert done.returncode == 1
+    assert "/dev/no-such-card" in done.stdout
+
+
+def test_a_profiles_text_prints_in_an_ascii_locale(tmp_path):
+    (tmp_path / "mine.toml").write_bytes('extends = "cpu"\ndescription = "Zo\u00eb"'.encode())
+    done = cli("profiles", tmp_path / "mine.toml", env={"PYTHONIOENCODING": "ascii"}, check=True)
+    assert "Zo\\xeb" in done.stdout

@@ -1,0 +1,43 @@
+"""The `vllm-hijack` command."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from vllm_hijack.cli import doctor, plan, profiles
+from vllm_hijack.cli.output import print_json
+from vllm_hijack.core.errors import HijackError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit status: 0 if all is well, 1 for a problem that was reported, 2 for bad usage."""
+    parser = argparse.ArgumentParser(
+        prog="vllm-hijack", description="Patches and hardware profiles for an unmodified vLLM."
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in (doctor, plan, profiles):
+        name = command.__name__.rpartition(".")[2]
+        options = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
+        command.add_options(options)
+        options.set_defaults(run=command.run)
+    arguments = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a profile's text, in an ASCII locale
+    try:
+        status: int = arguments.run(arguments)
+        sys.stdout.flush()
+    except HijackError as error:
+        if getattr(arguments, "json", False):
+            print_json({"error": str(error)})
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except BrokenPipeError:  # as under `| head`; Python would fail again flushing at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return status

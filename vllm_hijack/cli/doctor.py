@@ -1,0 +1,150 @@
+"""Check whether vLLM will run here, and say how to mend what is wrong."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import platform
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from vllm_hijack.cli import options, plan
+from vllm_hijack.cli.output import print_json, print_table
+from vllm_hijack.compat import dependencies, release
+from vllm_hijack.compat.dependencies import Finding
+from vllm_hijack.core.detect import look_for
+from vllm_hijack.core.errors import HijackError
+from vllm_hijack.core.memory import free_host_memory
+from vllm_hijack.core.packs import load_packs
+from vllm_hijack.layer import select_profile
+
+_PACKAGES = ("vllm-hijack", "vllm", "torch", "transformers", "numpy", "ray", "wrapt")
+# What an engine does before it reads a model.
+_TRIAL = """
+import vllm_hijack, vllm.config, vllm.worker.worker
+vllm.config.DeviceConfig("auto")
+profile = vllm_hijack.current_profile()
+if profile and profile.supports(vllm_hijack.Capability.PORTABLE_RUNTIME):
+    from vllm_hijack.runtime.device import open_device
+    open_device(0)
+"""
+_TRIAL_SECONDS = 300
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    options.add_settings(parser)
+    options.add_json(parser)
+    parser.add_argument("--quick", action="store_true", help="don't try importing vLLM")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    report = _examine(arguments)
+    print_json(report) if arguments.json else _print(report)
+    return 0 if report["ok"] else 1
+
+
+def _examine(arguments: argparse.Namespace) -> dict[str, Any]:
+    settings = options.settings(arguments)
+    findings = list(dependencies.findings())
+    report: dict[str, Any] = {
+        "hardware": _hardware(),
+        "versions": {
+            "python": platform.python_version(),
+            **{name: dependencies.version(name) for name in _PACKAGES},
+        },
+        "release": None,
+        "profile": None,
+    }
+
+    @contextmanager
+    def reporting() -> Iterator[None]:
+        try:
+            yield
+        except HijackError as error:
+            findings.append(Finding(str(error), "", fatal=True))
+
+    with reporting():
+        report["release"] = release.identify().release
+    with reporting():
+        if settings.profile == "off":
+            report["profile"] = {"name": "off", "why": "the layer is switched off"}
+        else:
+            profile, why = select_profile(settings, load_packs())
+            report["profile"] = {"name": profile.name, "why": why, "evidence": profile.evidence}
+            presence = look_for(profile, release.label())
+            if not presence.present:
+                # vLLM may know a sign that we don't, so the trial has the last word if it runs.
+                problem = f"no sign of the device of the profile {profile.name}: {presence.why}"
+                findings.append(Finding(problem, "unset VLLM_HIJACK_PROFILE", arguments.quick))
+            if report["release"]:
+                findings += _plan_findings(plan.make_report(settings))
+    if not arguments.quick and not any(f.fatal for f in findings):
+        findings += _trial(options.environment(arguments))
+    report["findings"] = [asdict(f) for f in sorted(findings, key=lambda f: not f.fatal)]
+    report["ok"] = not any(f.fatal for f in findings)
+    return report
+
+
+def _plan_findings(planned: dict[str, Any]) -> Iterator[Finding]:
+    for problem in planned["problems"]:
+        yield Finding(problem, "", fatal=True)
+    for patch in planned["patches"]:
+        if patch["mismatch"] and not patch["required"]:
+            yield Finding(f"{patch['id']} steps aside: {patch['reason']}", "", fatal=False)
+
+
+def _trial(environment: dict[str, str]) -> list[Finding]:
+    """Metadata can't show every fault, so import vLLM for real, in a process of its own."""
+    try:
+        trial = subprocess.run(
+            [sys.executable, "-c", _TRIAL],
+            env=environment,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_TRIAL_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        cause = f"no answer in {_TRIAL_SECONDS} s"
+    else:
+        if trial.returncode == 0:
+            return []
+        cause = (trial.stderr.strip().splitlines() or [f"exit status {trial.returncode}"])[-1]
+    mend = "for a missing or broken package: pip install '.[vllm062]' in vllm-hijack's checkout"
+    return [Finding(f"vLLM does not start: {cause}", "" if "vllm_hijack." in cause else mend, True)]
+
+
+def _hardware() -> dict[str, Any]:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    affinity = getattr(os, "sched_getaffinity", None)
+    return {
+        "processor": next(names, platform.machine()),
+        "cores": len(affinity(0)) if affinity else os.cpu_count(),
+        "free_memory": free_host_memory(),
+    }
+
+
+def _print(report: dict[str, Any]) -> None:
+    hardware, profile = report["hardware"], report["profile"]
+    free = hardware["free_memory"]
+    memory = "" if free is None else f", {free / 2**30:.1f} GiB free"
+    print_table(
+        [
+            ("hardware", f"{hardware['processor']}, {hardware['cores']} cores{memory}"),
+            ("profile", f"{profile['name']} ({profile['why']})" if profile else "none"),
+            ("vLLM's code", report["release"] or "not a supported release"),
+            *((name, version or "not installed") for name, version in report["versions"].items()),
+        ]
+    )
+    for finding in report["findings"]:
+        print(f"\n{'error' if finding['fatal'] else 'warning'}: {finding['problem']}")
+        if finding["mend"]:
+            print(f"  mend: {finding['mend']}")
+    print("\nvLLM is ready to run." if report["ok"] else "\nvLLM will not run.")

@@ -1,0 +1,59 @@
+"""Show each patch: whether it applies, and why."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from typing import Any
+
+from vllm_hijack.cli import options
+from vllm_hijack.cli.output import print_json, print_table
+from vllm_hijack.compat.release import identify
+from vllm_hijack.core.packs import load_packs
+from vllm_hijack.core.plan import Decision, make_plan
+from vllm_hijack.core.settings import Settings
+from vllm_hijack.layer import select_profile
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    options.add_settings(parser)
+    options.add_json(parser)
+
+
+def make_report(settings: Settings) -> dict[str, Any]:
+    packs = load_packs()
+    if settings.profile == "off":
+        report: dict[str, Any] = {"release": None, "profile": "off", "problems": []}
+        decisions = [Decision(patch, False, "the layer is off") for patch in packs.patches]
+    else:
+        profile, _ = select_profile(settings, packs)
+        plan = make_plan(packs.patches, identify().release, profile, settings.skip)
+        report = {"release": plan.release, "profile": profile.name, "problems": plan.problems}
+        decisions = list(plan.decisions)
+    report["patches"] = [
+        {
+            "id": d.patch.id,
+            "selected": d.selected,
+            "reason": d.reason,
+            "required": d.patch.required,
+            "mismatch": d.mismatch,
+            "pack": packs.owners[d.patch.id],
+            "targets": d.patch.targets,
+        }
+        for d in decisions
+    ]
+    return report
+
+
+def run(arguments: argparse.Namespace) -> int:
+    report = make_report(options.settings(arguments))
+    if arguments.json:
+        print_json(report)
+    else:
+        release = f" on vLLM {report['release']}" if report["release"] else ""
+        print(f"Profile {report['profile']}{release}\n")
+        rows = [(p["id"], "yes" if p["selected"] else "no", p["reason"]) for p in report["patches"]]
+        print_table([("PATCH", "APPLIES", "WHY"), *rows])
+    for problem in report["problems"]:
+        print(f"error: {problem}", file=sys.stderr)
+    return 1 if report["problems"] else 0
