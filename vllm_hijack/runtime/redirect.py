@@ -1,0 +1,32 @@
+"""Send tensors that vLLM puts on a literal "cuda" to the profile's device."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from vllm_hijack import layer
+
+
+class CudaRedirect(TorchFunctionMode):
+    """A context manager. It slows every torch call inside it, so keep it off a forward."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._device = layer.active_profile().device.type
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if _is_cuda(kwargs.get("device")):
+            kwargs = {**kwargs, "device": self._device}
+        elif func is torch.device and args and _is_cuda(args[0]):
+            args = (self._device,)
+        return func(*args, **kwargs)
+
+
+def _is_cuda(device: object) -> bool:
+    return isinstance(device, (str, torch.device)) and str(device).partition(":")[0] == "cuda"
