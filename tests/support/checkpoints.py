@@ -1,7 +1,9 @@
 """Tiny random checkpoints, made by transformers."""
 
+import copy
 import json
 from pathlib import Path
+from unittest import mock
 
 VOCABULARY = 256
 _SMALL = {
@@ -24,10 +26,17 @@ def save_tiny(folder, model_type, seed=0, **settings):
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
     settings = {key: value for key, value in {**_SMALL, **settings}.items() if value is not ...}
-    config = AutoConfig.for_model(model_type, **settings)
+    config = AutoConfig.for_model(model_type, **copy.deepcopy(settings))  # it edits nested dicts
     torch.manual_seed(seed)
     auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-    model = auto.from_config(config, attn_implementation="eager")
+    # StableLM's own initialiser trips over its norms of query and key, which have no bias.
+    with mock.patch("transformers.StableLmPreTrainedModel._init_weights"):
+        return save_random(folder, auto.from_config(config, attn_implementation="eager"))
+
+
+def save_random(folder, model):
+    import torch
+
     # With transformers' small weights, unit norms and zero biases, wrong attention still passes.
     with torch.no_grad():
         for parameter in model.parameters():

@@ -1,0 +1,47 @@
+"""PyTorch ops in place of vLLM's kernels for mixtures of experts."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from vllm_hijack import Capability, patch
+
+_MODULE = "vllm.model_executor.layers.fused_moe.fused_moe"
+
+
+@patch(
+    "executor.expert_routing",
+    f"{_MODULE}.fused_topk",
+    how="replace",
+    expect="3a562edd2ad3",
+    needs=Capability.PORTABLE_RUNTIME,
+)
+def expert_routing(original: Any) -> Any:
+    """Choose each token's experts with PyTorch ops. vLLM's kernel is CUDA's."""
+    from vllm_hijack.ops.moe import route
+
+    def fused_topk(hidden_states: Any, gating_output: Any, topk: int, renormalize: bool) -> Any:
+        return route(gating_output, topk, renormalize)
+
+    return fused_topk
+
+
+@patch(
+    "executor.experts",
+    f"{_MODULE}.fused_experts",
+    how="replace",
+    expect="07129f814a1c",
+    needs=Capability.PORTABLE_RUNTIME,
+)
+def experts(original: Any) -> Any:
+    """Run unquantised experts with PyTorch ops. vLLM's kernel is Triton's."""
+    from vllm_hijack.ops.moe import mix
+
+    def fused_experts(
+        hidden_states: Any, w1: Any, w2: Any, topk_weights: Any, topk_ids: Any, **options: Any
+    ) -> Any:
+        if w1.dtype != hidden_states.dtype:
+            return original(hidden_states, w1, w2, topk_weights, topk_ids, **options)
+        return mix(hidden_states, w1, w2, topk_weights, topk_ids)
+
+    return fused_experts

@@ -1,0 +1,1 @@
+"""What makes vLLM's model classes compute what a checkpoint says."""

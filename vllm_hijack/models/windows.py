@@ -1,0 +1,56 @@
+"""Sliding windows, layer by layer."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from typing import Any
+
+
+def hide_from_vllm(config: Any) -> Any:
+    """Rename Gemma 2's window as later vLLM does. Seeing it, vLLM cuts the context to its size."""
+    text = getattr(config, "text_config", config)
+    if text.model_type == "gemma2" and text.sliding_window:
+        text.interleaved_sliding_window, text.sliding_window = text.sliding_window, None
+    return config
+
+
+def window_of(config: Any, layer: int) -> int | None:
+    """How many tokens that layer sees, or None for all of them."""
+    window = getattr(config, "interleaved_sliding_window", None) or _declared_window(config)
+    if kinds := getattr(config, "layer_types", None):
+        slides = kinds[layer] == "sliding_attention"
+    elif config.model_type == "gemma2":
+        slides = layer % 2 == 0
+    elif config.model_type in ("qwen2", "qwen2_vl"):
+        slides = layer >= config.max_window_layers
+    else:
+        slides = True
+    return window if slides else None
+
+
+def set_windows(model: Any, config: Any) -> None:
+    """Give each attention layer its window, unless the model's class gave it one."""
+    from vllm.attention import Attention
+
+    for name, module in model.named_modules():
+        if isinstance(module, Attention) and module.impl.sliding_window is None:
+            module.impl.sliding_window = window_of(config, layer_index(name))
+
+
+def layer_index(name: str) -> int:
+    """The layer that a module belongs to. Names count from the first pipeline stage on all."""
+    found = re.search(r"\b\d+\b", name)
+    return int(found[0]) if found else 0
+
+
+def _declared_window(config: Any) -> int | None:
+    kind = type(config)
+    # A key that transformers' own class doesn't declare is a leftover, which its model ignores.
+    if kind.__module__.startswith("transformers.models.") and (
+        "sliding_window" not in inspect.signature(kind.__init__).parameters
+    ):
+        return None
+    if not getattr(config, "use_sliding_window", True):
+        return None
+    return getattr(config, "sliding_window", None) or None
