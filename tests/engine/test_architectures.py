@@ -40,6 +40,9 @@ REFUSED = {
     "split prompts": (case("phi3", **longrope()), SPLIT, "max_model_len=64"),
 }
 
+#: Repairs that depend on which heads, rows or tokens a rank holds.
+SHARDED = ("deepseek_v2-groups", "olmoe-grouped", "persimmon-gelu", "stablelm-parallel")
+
 DYNAMIC = case(
     "llama", max_position_embeddings=32, rope_scaling={"rope_type": "dynamic", "factor": 4.0}
 )
@@ -106,3 +109,14 @@ def test_an_untied_head_that_the_checkpoint_lacks_is_refused(results):
 def test_windows_of_a_config_from_before_layer_types(settings, windows):
     config = SimpleNamespace(sliding_window=8, **settings)
     assert [window_of(config, layer) for layer in range(3)] == windows
+
+
+@pytest.fixture(scope="module")
+def sharded(folders):
+    arguments = {"tensor_parallel_size": 2, "swap_space": 0}
+    return fresh(generate_each, {name: {"model": folders[name], **arguments} for name in SHARDED})
+
+
+@pytest.mark.parametrize("name", SHARDED)
+def test_repairs_hold_across_ranks(sharded, folders, name):
+    assert_matches(folders[name], sharded[name])

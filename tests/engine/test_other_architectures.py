@@ -15,6 +15,7 @@ from support.engines import (
     PROMPTS,
     attempt,
     completions,
+    engine_arguments,
     generate,
     make_llm,
     outcome,
@@ -124,6 +125,16 @@ def registry():
     }
 
 
+def configure(model):
+    from vllm import EngineArgs
+
+    return (
+        EngineArgs(**engine_arguments(model))
+        .create_engine_config()
+        .model_config.hf_config.architectures
+    )
+
+
 def run_all(folders):
     return {
         **{
@@ -133,6 +144,7 @@ def run_all(folders):
         **{name: attempt(make_llm, folders[name]) for name in KERNELS},
         **{name: attempt(see, folders[name], prompt) for name, (_, prompt) in SEEING.items()},
         "embedding": attempt(embed, folders["embedding"]),
+        "plugin": attempt(configure, folders["plugin"]),
         "registry": registry(),
         # Last, since its runner forces an attention backend on the whole process.
         "bart": attempt(translate, folders["bart"]),
@@ -145,7 +157,7 @@ def folders(tiny, tmp_path_factory):
     configs = {**DUMMIES, **{name: config for name, (config, _) in KERNELS.items()}}
     mistral = hf.AutoConfig.from_pretrained(tiny("mistral", sliding_window=8))
     decoder = {"decoder_layers": 2, "decoder_attention_heads": 4, "decoder_ffn_dim": 96}
-    bart = tiny("bart", encoder_ffn_dim=96, **decoder)
+    bart = tiny("bart", encoder_layers=1, encoder_ffn_dim=96, num_hidden_layers=..., **decoder)
     model = hf.AutoModelForSeq2SeqLM.from_pretrained(bart)
     model.final_logits_bias.copy_(torch.linspace(-1, 1, model.config.vocab_size))
     bart = save_random(new("bart"), model)
@@ -154,6 +166,7 @@ def folders(tiny, tmp_path_factory):
         **{name: config_only(new(name), name, config) for name, config in configs.items()},
         **{name: save(new(name)) for name, (save, _) in SEEING.items()},
         "embedding": save_random(new("embedding"), hf.MistralModel(mistral)),
+        "plugin": config_only(new("plugin"), "AcmeForCausalLM", {}),
         "bart": bart,
     }
 
@@ -208,6 +221,10 @@ def test_embeddings_match_transformers(results, folders):
     last = torch.stack([model(torch.tensor([own])).last_hidden_state[0, -1] for own in PROMPTS])
     expected = torch.nn.functional.normalize(last)
     torch.testing.assert_close(torch.tensor(outcome(results["embedding"])), expected)
+
+
+def test_an_architecture_that_a_plugin_has_yet_to_register_is_not_refused(results):
+    assert outcome(results["plugin"]) == ["AcmeForCausalLM"]
 
 
 def test_every_class_in_the_registry_imports(results):

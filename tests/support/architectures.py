@@ -202,6 +202,7 @@ VARIANTS = {
     "phi-grouped": case("phi", qk_layernorm=True, rope_theta=500.0, **_GROUPED, **_TIED),
     "phi3-partial": case("phi3", partial_rotary_factor=0.75, **_TIED),
     "phi3-longrope": case("phi3", sliding_window=None, **longrope()),
+    "phi3-partial-longrope": case("phi3", partial_rotary_factor=0.75, **longrope(pairs=6)),
     "phimoe-longrope": case(
         "phimoe",
         attention_bias=True,

@@ -28,7 +28,7 @@ def normalise(config: Any) -> Any:
     """Mend `config` in place, with the language model's config inside it, and return it."""
     if getattr(config, "architectures", None):
         config.architectures = [_ARCHITECTURES.get(name, name) for name in config.architectures]
-    text = getattr(config, "text_config", None)
+    text: Any = getattr(config, "text_config", None)
     if name := MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(getattr(text, "model_type", None)):
         _default(text, "architectures", [name])
     for part in (text, config):
@@ -70,6 +70,11 @@ def _rope_scaling(config: Any) -> None:
             _default(config, key, scaling[key])  # transformers derives the factor from this one
 
 
+def _bart(config: Any) -> None:
+    # vLLM keeps this many caches, and gives one to each layer of either stack.
+    config.num_hidden_layers = max(config.encoder_layers, config.decoder_layers)
+
+
 def _deepseek_v2(config: Any) -> None:
     _default(config, "moe_layer_freq", 1)
     # vLLM's class always routes by groups and always scales by YaRN. These values do neither.
@@ -99,6 +104,7 @@ def _qwen2_vl(config: Any) -> None:
 
 
 _BY_MODEL_TYPE = {
+    "bart": _bart,
     "deepseek_v2": _deepseek_v2,
     "gemma2": _gemma2,
     "persimmon": _persimmon,

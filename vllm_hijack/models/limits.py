@@ -9,6 +9,7 @@ from vllm_hijack.core.errors import UnsupportedError
 from vllm_hijack.models.rotary import fixed_up_to
 
 from vllm.model_executor.model_loader.utils import get_model_architecture
+from vllm.model_executor.models import ModelRegistry
 
 _SILU = {"hidden_act": ("silu", "swish")}
 
@@ -38,6 +39,9 @@ _ONLY: dict[str, dict[str, tuple[Any, ...]]] = {
 
 def family_of(model_config: Any) -> str | None:
     """The module of vLLM's that holds the model's class, or None if the class is someone else's."""
+    # A plugin registers its architectures only after the engine's config is made.
+    if set(model_config.hf_config.architectures).isdisjoint(ModelRegistry.get_supported_archs()):
+        return None
     package, _, module = get_model_architecture(model_config)[0].__module__.rpartition(".")
     return module if package == "vllm.model_executor.models" else None
 

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from vllm_hijack.models import layers, weights
-from vllm_hijack.models.rotary import set_rotary
+from vllm_hijack.models.rotary import kind_of, set_rotary
 from vllm_hijack.models.windows import layer_index
 
 from vllm.model_executor.layers.activation import get_act_fn
@@ -56,7 +56,10 @@ def build_repaired(
 ) -> Any:
     """Call `build`, and repair its model. `family` is the name of the class's module in vLLM."""
     config = model_config.hf_config
-    with _pretending(config, _ASSERTED.get(family, {})):
+    pretence = _ASSERTED.get(family, {})
+    if kind_of(config) == "longrope":  # vLLM's table can't be built for part of a head
+        pretence = {**pretence, "rope_scaling": None}
+    with _pretending(config, pretence):
         model = build()
     for repair in _REPAIRS.get(family, ()):
         repair(Build(model, config, cache_config, quant_config))

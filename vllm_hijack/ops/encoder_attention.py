@@ -15,5 +15,5 @@ def attend_within(
 ) -> torch.Tensor:
     """Tensors are `[batch, tokens, heads, size]`. With `lengths`, each run sees only itself."""
     runs = [x.transpose(1, 2).split(lengths or x.shape[1], 2) for x in (query, key, value)]
-    mixed = [scaled_dot_product_attention(*run, scale=scale).transpose(1, 2) for run in zip(*runs)]
-    return torch.cat(mixed, 1).contiguous()
+    mixed = [scaled_dot_product_attention(q, k, v, scale=scale) for q, k, v in zip(*runs)]
+    return torch.cat(mixed, 2).transpose(1, 2).contiguous()
