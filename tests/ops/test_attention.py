@@ -10,7 +10,7 @@ from vllm_hijack.ops.attention import Span, attend, make_tiles, slots_of
 CPU = torch.device("cpu")
 
 
-def by_definition(q, k, v, scale, causal, window, slopes, cap):
+def by_definition(q, k, v, scale, causal, window, slopes, cap, sinks):
     """One sequence, one query and one head at a time, in float64."""
     output = torch.zeros(*q.shape[:2], v.shape[-1], dtype=torch.float64)
     for row in range(len(q)):
@@ -27,7 +27,9 @@ def by_definition(q, k, v, scale, causal, window, slopes, cap):
                 scores = cap * (scores / cap).tanh()
             if slopes is not None:
                 scores += slopes[head] * (seen - position)
-            output[row, head] = scores.softmax(0) @ v[seen, shared].double()
+            if sinks is not None:
+                scores = torch.cat((scores, sinks[head, None]))
+            output[row, head] = scores.softmax(0)[: len(seen)] @ v[seen, shared].double()
     return output
 
 
@@ -40,12 +42,13 @@ def by_definition(q, k, v, scale, causal, window, slopes, cap):
     window=st.none() | st.integers(1, 20),
     alibi=st.booleans(),
     cap=st.sampled_from([None, 0.7]),
+    sink=st.booleans(),
     causal=st.sampled_from([True, True, False]),
     dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
     tile=st.sampled_from([2, 128]),
 )
 def test_attention_is_as_defined(
-    monkeypatch, shapes, kv_heads, group, sizes, block_size, window, alibi, cap, causal, dtype, tile
+    monkeypatch, shapes, kv_heads, group, sizes, block_size, window, alibi, cap, sink, causal, dtype, tile
 ):
     monkeypatch.setattr(attention, "TILE_QUERIES", tile)
     torch.manual_seed(0)
@@ -55,6 +58,7 @@ def test_attention_is_as_defined(
     # Whatever a sequence doesn't own is NaN, so reading it shows.
     keys, values = (torch.full((400 * block_size, kv_heads, n), np.nan, dtype=dtype) for n in sizes)
     slopes = torch.rand(kv_heads * group) if alibi else None
+    sinks = 3 * torch.randn(kv_heads * group) if sink else None
     query = torch.randn(sum(n for n, _ in shapes), kv_heads * group, sizes[0] + 1).to(dtype)[
         ..., 1:
     ]
@@ -66,10 +70,10 @@ def test_attention_is_as_defined(
         slots = [table[i // block_size] * block_size + i % block_size for i in range(length)]
         k, v = (torch.randn(length, kv_heads, n).to(dtype) for n in sizes)
         keys[slots], values[slots] = k, v
-        expected.append(by_definition(own, k, v, 0.4, causal, window, slopes, cap))
+        expected.append(by_definition(own, k, v, 0.4, causal, window, slopes, cap, sinks))
 
     tiles = make_tiles(spans, CPU, window, causal)
-    output = attend(query, keys, values, tiles, 0.4, window, slopes, cap)
+    output = attend(query, keys, values, tiles, 0.4, window, slopes, cap, sinks)
     assert output.shape == (len(query), kv_heads * group, sizes[1])
     if shapes:
         torch.testing.assert_close(output, torch.cat(expected).to(dtype))

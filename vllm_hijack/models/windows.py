@@ -6,6 +6,8 @@ import inspect
 import re
 from typing import Any
 
+from vllm_hijack.models.backend.plan import plan_of
+
 
 def hide_from_vllm(config: Any) -> Any:
     """Rename Gemma 2's window as later vLLM does. Seeing it, vLLM cuts the context to its size."""
@@ -33,6 +35,10 @@ def set_windows(model: Any, config: Any) -> None:
     """Give each attention layer its window, unless the model's class gave it one."""
     from vllm.attention import Attention
 
+    if plan := plan_of(getattr(model, "config", None)):  # the backend read them from the masks
+        for index, layer in enumerate(plan.layers):
+            model.attention[index].impl.sliding_window = layer.window
+        return
     for name, module in model.named_modules():
         if isinstance(module, Attention) and module.impl.sliding_window is None:
             module.impl.sliding_window = window_of(config, layer_index(name))

@@ -118,6 +118,7 @@ def attend(
     window: int | None = None,
     alibi_slopes: torch.Tensor | None = None,
     soft_cap: float | None = None,
+    sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Attention with float32 scores and sums.
 
@@ -127,6 +128,7 @@ def attend(
         values: `[slots, kv_heads, value_size]`.
         tiles: From `make_tiles`, for the same `window`.
         alibi_slopes: `[heads]`.
+        sinks: `[heads]`. The score of one more key, which every query sees and whose value is 0.
     """
     tokens, heads, _ = query.shape
     kv_heads, value_size = values.shape[1:]
@@ -152,7 +154,10 @@ def attend(
             hidden = (ahead > 0) | (ahead <= -window) if window else ahead > 0
             scores.masked_fill_(hidden, float("-inf"))
 
-        mixed = torch.matmul(scores.softmax(-1).flatten(2, 3), v.transpose(1, 2))
+        shares = scores.softmax(-1)
+        if sinks is not None:
+            shares *= (scores.logsumexp(-1, True) - sinks.view(kv_heads, group, 1, 1)).sigmoid_()
+        mixed = torch.matmul(shares.flatten(2, 3), v.transpose(1, 2))
         mixed = mixed.view(batch, heads, count, value_size).transpose(1, 2)
         output.index_copy_(0, rows, mixed.reshape(-1, heads, value_size).to(output.dtype))
     return output

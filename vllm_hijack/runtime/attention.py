@@ -131,6 +131,8 @@ class PortableAttention(AttentionImpl):
         self.num_kv_heads = num_kv_heads or num_heads
         self.sliding_window = sliding_window
         self.soft_cap = logits_soft_cap
+        #: vLLM's layer has no argument for these, so a model that has them sets them here.
+        self.sinks: torch.Tensor | None = None
         self.alibi_slopes = None
         if alibi_slopes is not None:
             self.alibi_slopes = torch.as_tensor(alibi_slopes, dtype=torch.float32)
@@ -172,6 +174,7 @@ class PortableAttention(AttentionImpl):
             self.sliding_window,
             self.alibi_slopes,
             self.soft_cap,
+            self.sinks,
         )
         return output.flatten(1)
 

@@ -1,0 +1,192 @@
+"""Find out how a model may be run, by experiments on a stand-in for it. No name decides."""
+
+from __future__ import annotations
+
+import copy
+import re
+from typing import Any
+
+import torch
+
+from vllm_hijack.core.errors import UnsupportedError
+from vllm_hijack.models.backend import own_cache, packed, sharding
+from vllm_hijack.models.backend.build import build_empty, call, logits_of
+from vllm_hijack.models.backend.layers import NotPaged, Recorder
+from vllm_hijack.models.backend.plan import Plan
+from vllm_hijack.models.backend.stand_in import StandIn, Transfers, alike, sandbox
+
+_TOKENS = (5, 11, 7, 13, 4, 9)
+_LONGER = tuple(range(5, 7 + own_cache.SHORTEST))
+# Outputs of the head that show a scale, a cap, and whether that is all there is.
+_RAMP = (2.0**-10, 2.0**30, -20.0, -3.0, 1.0, 7.0, 40.0)
+
+
+def make_plan(hf_class: type, hf_config: Any, length: int, ranks: int = 1) -> Plan:
+    """The plan for sequences of up to `length` tokens. Raises UnsupportedError if there is none."""
+    with sandbox():
+        try:
+            plan = _paged(hf_class, hf_config, max(length, len(_TOKENS)))
+        except NotPaged as reason:
+            why = str(reason)
+        except Exception as error:  # the model's code, which may raise anything
+            why = f"its code fails with another attention or on packed tokens ({_brief(error)})"
+        else:
+            return plan if ranks == 1 else _split(hf_class, hf_config, plan, ranks)
+        way = _way_to_step(hf_class, hf_config)
+    return Plan(why_not_paged=why, way=way, why_eager="it keeps its own cache")
+
+
+def _paged(hf_class: type, hf_config: Any, length: int) -> Plan:
+    """Check that, attention aside, a token's result depends on that token and its position only."""
+    try:
+        model = build_empty(hf_class, hf_config, packed.NAME)
+    except KeyError:  # a table of attention classes, by the implementation's name
+        raise NotPaged("its code predates transformers' attention interface") from None
+    tokens, positions = torch.tensor(_TOKENS), torch.arange(len(_TOKENS))
+    everyone = slice(None)
+    with StandIn(model) as stand_in:
+        alone = Recorder(length, model.config)
+        scale, cap = _run_as_transformers_does(model, tokens, alone)
+        if not _run_packed(model, tokens, positions).agrees(everyone, alone, everyone):
+            raise NotPaged("it computes otherwise when it is given positions and no cache")
+
+        # A NaN shows a leak however faint. Another order and other company show what a NaN can't:
+        # positions taken from a shape, routing by capacity, frequencies set by the longest.
+        order = torch.tensor([3, 5, 0, 4, 2])
+        mixed = torch.cat((positions[order[:2]], torch.tensor([length - 1]), positions[order[2:]]))
+        with model.get_input_embeddings().register_forward_hook(_spoil_third):
+            shuffled = _run_packed(model, tokens[mixed % len(tokens)], mixed)
+        if not shuffled.agrees([0, 1, 3, 4, 5], alone, order):
+            raise NotPaged(
+                "its tokens affect each other outside attention, as in a convolution, a "
+                "state-space layer, positions taken from a shape, or rope that follows the length"
+            )
+
+        stand_in.waits.clear()
+        with Transfers(stand_in.waits):
+            last = _run_packed(model, tokens[-1:], positions[-1:])
+        waits = ", ".join(dict.fromkeys(stand_in.waits))
+        if not last.agrees(everyone, alone, [-1]):
+            raise NotPaged("it computes a single token otherwise than several")
+
+    if len({layer.kv_heads for layer in alone.layers}) > 1:
+        raise NotPaged("its layers differ in their number of key heads")
+    why_eager = (
+        f"its forward synchronises with the host ({waits}), as mixtures of experts and dynamic "
+        "rope do"
+    )
+    return Plan(
+        layers=tuple(alone.layers),
+        head_size=max(max(layer.key_size, layer.value_size) for layer in alone.layers),
+        logit_scale=scale,
+        logit_cap=cap,
+        why_eager=why_eager if waits else None,
+    )
+
+
+def _run_as_transformers_does(
+    model: Any, tokens: torch.Tensor, recorder: Recorder
+) -> tuple[float, float | None]:
+    """Record a prompt's forward, and return the scale and the cap of its logits."""
+    ramps = []
+
+    def at_head(head: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+        recorder.tensors.append(inputs[0][0])
+        ramps.append(torch.zeros_like(output))
+        ramps[0][..., : len(_RAMP)] = torch.tensor(_RAMP)
+        return ramps[0].clone()
+
+    head = model.get_output_embeddings()
+    if not isinstance(head, torch.nn.Linear):
+        raise NotPaged("its head is no linear layer")
+    with recorder.attending(), head.register_forward_hook(at_head):
+        ids = tokens[None]
+        logits = logits_of(call(model, ids, attention_mask=torch.ones_like(ids), use_cache=True))
+    if not recorder.layers:
+        raise NotPaged("its code does not use transformers' attention interface")
+    scale, top = float(logits[0, 0]) / _RAMP[0], float(logits[0, 1])
+    cap = top if top < scale * _RAMP[1] / 2 else None
+    if len(ramps) != 1 or not torch.allclose(
+        packed.finish_logits(ramps[0][0, :, : logits.shape[1]], scale, cap), logits, atol=1e-5
+    ):
+        raise NotPaged("its logits are more than its head's output, scaled and capped")
+    return scale, cap
+
+
+def _run_packed(model: Any, tokens: torch.Tensor, positions: torch.Tensor) -> Recorder:
+    recorder = Recorder()
+    recorder.tensors.append(packed.hidden_states(model, tokens, positions, recorder))
+    return recorder
+
+
+def _spoil_third(embedding: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+    return output.index_fill(-2, torch.tensor([2]), float("nan"))
+
+
+def _split(hf_class: type, hf_config: Any, plan: Plan, ranks: int) -> Plan:
+    """The plan as one of several ranks sees it. Attention stays whole if its heads don't divide."""
+    splits = sharding.declared_splits(build_empty(hf_class, hf_config, packed.NAME))
+    fault = "its config has no base_model_tp_plan"
+    outside_attention = [entry for entry in splits if not re.search("attn|attention", entry[0])]
+    for chosen in filter(None, (splits, outside_attention)):
+        model = build_empty(hf_class, hf_config, packed.NAME)
+        try:
+            sharding.split(model, chosen, 0, ranks, sharding.LoneLinear)
+            with StandIn(model):
+                seen = _run_packed(model, torch.tensor(_TOKENS), torch.arange(len(_TOKENS)))
+        except Exception as error:
+            fault = f"its base_model_tp_plan fails ({_brief(error)})"
+            continue
+        layers = [
+            whole._replace(heads=part.heads, kv_heads=part.kv_heads)
+            for whole, part in zip(plan.layers, seen.layers)
+        ]
+        if [layer[:4] for layer in layers] == [part[:4] for part in seen.layers]:
+            return plan._replace(layers=tuple(layers), splits=tuple(chosen))
+        fault = "its base_model_tp_plan cuts through attention heads"
+    raise UnsupportedError(
+        f"{hf_class.__name__} can't run with tensor_parallel_size={ranks}: {fault}. Use "
+        "tensor_parallel_size=1."
+    )
+
+
+def _way_to_step(hf_class: type, hf_config: Any) -> str:
+    """The best way in which steps give what one forward over the whole sequence gives."""
+    tokens, others, fault = _LONGER, _LONGER[:3] + _LONGER[:2:-1], None
+    for way in own_cache.WAYS:
+        try:
+            model = build_empty(hf_class, hf_config, "eager")
+            with StandIn(model):
+                step = own_cache.Stepper(model, way)
+                whole = step(tokens, {}, len(tokens))[0]
+                if not alike(step(others, {}, len(others))[0][:3], whole[:3]):
+                    raise UnsupportedError(
+                        f"{hf_class.__name__} is not causal with this config: a token's logits "
+                        "depend on later tokens. Serve a decoder; some classes need is_decoder."
+                    )
+                if _steps_agree(step, whole, cached=way != "uncached"):
+                    return way
+            fault = RuntimeError("a token's logits depend on the length, or on earlier calls")
+        except UnsupportedError:
+            raise
+        except Exception as error:
+            fault = error
+    raise UnsupportedError(
+        f"{hf_class.__name__} can't be run on token ids alone: {_brief(fault)}. Check that it "
+        "generates text with this release of transformers."
+    ) from fault
+
+
+def _steps_agree(step: own_cache.Stepper, whole: torch.Tensor, cached: bool) -> bool:
+    cache: dict[str, Any] = {}
+    for length in range(own_cache.SHORTEST, len(_LONGER) + 1):
+        # A copy, as a fork gets; and another sequence in between, as in a batch.
+        logits, cache = step(_LONGER[:length], copy.deepcopy(cache))
+        if bool(cache) != cached or not alike(logits[0], whole[length - 1]):
+            return False
+        step(_TOKENS, {})
+    return True
+
+
+def _brief(error: BaseException | None) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
