@@ -1,0 +1,166 @@
+"""A dense decoder as vLLM runs one. A model is a subclass that turns its config into a `Spec`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from vllm_hijack.core.errors import UnsupportedError
+from vllm_hijack.models.native import loading
+from vllm_hijack.models.native.blocks import DecoderLayer
+from vllm_hijack.models.native.spec import Spec
+
+from vllm.distributed import get_pp_group
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
+from vllm.model_executor.layers.sampler import Sampler
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
+from vllm.model_executor.models.utils import PPMissingLayer, make_layers
+from vllm.sequence import IntermediateTensors
+
+
+class Decoder(nn.Module):
+    """The embedding, the layers and the last norm, or this pipeline stage's share of them."""
+
+    def __init__(self, spec: Spec, cache_config: Any, quant_config: Any, prefix: str) -> None:
+        super().__init__()
+        config, stage = spec.config, get_pp_group()
+        self.is_first, self.is_last = stage.is_first_rank, stage.is_last_rank
+        self.embed_tokens = PPMissingLayer()
+        if self.is_first or (self.is_last and config.tie_word_embeddings):
+            self.embed_tokens = VocabParallelEmbedding(config.vocab_size, config.hidden_size)
+        # Rounded to the model's dtype, as in transformers.
+        self.embedding_scale = torch.tensor(spec.embedding_scale, device="cpu").item()
+
+        def layer(prefix: str) -> DecoderLayer:
+            own = spec.layers[int(prefix.rpartition(".")[2])]
+            return DecoderLayer(spec, own, cache_config, quant_config, prefix)
+
+        self.start_layer, self.end_layer, self.layers = make_layers(
+            len(spec.layers), layer, f"{prefix}.layers"
+        )
+        self.norm = spec.norm(config.hidden_size) if self.is_last else PPMissingLayer()
+
+    def forward(
+        self, input_ids: Any, positions: Any, kv_caches: Any, attn_metadata: Any, earlier: Any
+    ) -> Any:
+        if self.is_first:
+            x, residual = self.embed_tokens(input_ids), None
+            if self.embedding_scale != 1:
+                x = x * self.embedding_scale
+        else:
+            x, residual = earlier["hidden_states"], earlier["residual"]
+        for cache, index in enumerate(range(self.start_layer, self.end_layer)):
+            x, residual = self.layers[index](
+                positions, x, residual, kv_caches[cache], attn_metadata
+            )
+        if self.is_last:
+            return self.norm(x, residual)[0]
+        return IntermediateTensors({"hidden_states": x, "residual": residual})
+
+
+class DenseForCausalLM(nn.Module):
+    # What vLLM's LoRA manager and its bitsandbytes loader ask of a class.
+    supports_lora = True
+    supported_lora_modules: ClassVar = ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"]
+    packed_modules_mapping: ClassVar = {
+        "qkv_proj": ["q_proj", "k_proj", "v_proj"],
+        "gate_up_proj": ["gate_proj", "up_proj"],
+    }
+    embedding_modules: ClassVar[dict[str, str]] = {}
+    embedding_padding_modules: ClassVar[list[str]] = []
+    bitsandbytes_stacked_params_mapping: ClassVar = {
+        part: (fused, index)
+        for fused, parts in packed_modules_mapping.items()
+        for index, part in enumerate(parts)
+    }
+
+    @classmethod
+    def describe(cls, config: Any, length: int) -> Spec:
+        """The model that `config` means, for sequences of up to `length` tokens."""
+        raise NotImplementedError
+
+    @classmethod
+    def own_name(cls, name: str) -> str | None:
+        """This class's name for a checkpoint's tensor or an adapter's module. None drops it."""
+        # transformers also loads a checkpoint that was saved from the decoder alone.
+        return f"model.{name}" if name.startswith(("embed_tokens.", "layers.", "norm.")) else name
+
+    @classmethod
+    def stored_prefix(cls, config: Any) -> str:
+        """The decoder's name where a quantisation config lists layers."""
+        return "model"
+
+    @classmethod
+    def prepare(cls, model_config: Any) -> None:
+        """Before any worker starts, refuse what can't be computed, and note the longest sequence.
+
+        vLLM gives a model's class the checkpoint's config and nothing of the engine's.
+        """
+        cls.describe(model_config.hf_text_config, model_config.max_model_len)
+        model_config.hf_text_config.served_length = model_config.max_model_len
+
+    def __init__(
+        self,
+        config: Any,
+        cache_config: Any = None,
+        quant_config: Any = None,
+        lora_config: Any = None,
+    ) -> None:
+        super().__init__()
+        self.config = text = getattr(config, "text_config", config)
+        self.lora_config = lora_config
+        if not hasattr(text, "served_length") or (cache_config and cache_config.sliding_window):
+            raise UnsupportedError(
+                f"{type(self).__name__} needs the patches config.native_prepare and "
+                "config.native_windows. `vllm-hijack plan` says why one was left out."
+            )
+        spec = self.describe(text, text.served_length)
+        # A window that no sequence can fill asks nothing of the attention backend.
+        layers = [
+            replace(layer, window=None) if (layer.window or 0) >= text.served_length else layer
+            for layer in spec.layers
+        ]
+        prefix = self.stored_prefix(config)
+        self.model = Decoder(replace(spec, layers=layers), cache_config, quant_config, prefix)
+        if not self.model.is_last:
+            self.lm_head = PPMissingLayer()
+        elif text.tie_word_embeddings:
+            self.lm_head = self.model.embed_tokens
+        else:
+            self.lm_head = ParallelLMHead(
+                text.vocab_size, text.hidden_size, quant_config=quant_config, prefix="lm_head"
+            )
+        self.logits_processor = LogitsProcessor(text.vocab_size, soft_cap=spec.logit_soft_cap)
+        self.sampler = Sampler()
+
+    def forward(
+        self,
+        input_ids: torch.Tensor,
+        positions: torch.Tensor,
+        kv_caches: list[torch.Tensor],
+        attn_metadata: Any,
+        intermediate_tensors: IntermediateTensors | None = None,
+    ) -> torch.Tensor | IntermediateTensors:
+        return self.model(input_ids, positions, kv_caches, attn_metadata, intermediate_tensors)
+
+    def compute_logits(self, hidden_states: torch.Tensor, sampling_metadata: Any) -> Any:
+        return self.logits_processor(self.lm_head, hidden_states, sampling_metadata)
+
+    def sample(self, logits: torch.Tensor, sampling_metadata: Any) -> Any:
+        return self.sampler(logits, sampling_metadata)
+
+    def make_empty_intermediate_tensors(
+        self, batch_size: int, dtype: torch.dtype, device: torch.device
+    ) -> IntermediateTensors:
+        zeros = torch.zeros(batch_size, self.config.hidden_size, dtype=dtype, device=device)
+        return IntermediateTensors({"hidden_states": zeros, "residual": zeros.clone()})
+
+    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
+        loading.load(self, weights)

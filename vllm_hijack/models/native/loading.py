@@ -1,0 +1,71 @@
+"""Stream a checkpoint's tensors into a dense decoder's parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from vllm_hijack.core.errors import UnsupportedError
+
+from vllm.model_executor.model_loader.weight_utils import default_weight_loader
+from vllm.model_executor.models.utils import PPMissingLayer
+
+#: By a checkpoint's projection: the fused one that holds it, and vLLM's name for its part.
+FUSED: dict[str, tuple[str, Any]] = {
+    "q_proj": ("qkv_proj", "q"),
+    "k_proj": ("qkv_proj", "k"),
+    "v_proj": ("qkv_proj", "v"),
+    "gate_proj": ("gate_up_proj", 0),
+    "up_proj": ("gate_up_proj", 1),
+}
+
+# How quantisers name the scales of an 8-bit cache, and how vLLM's attention layer does.
+_CACHE_SCALES = {
+    "self_attn.k_proj.output_scale": "self_attn.attn.k_scale",
+    "self_attn.v_proj.output_scale": "self_attn.attn.v_scale",
+    "self_attn.k_scale": "self_attn.attn.k_scale",
+    "self_attn.v_scale": "self_attn.attn.v_scale",
+    "self_attn.kv_scale": "self_attn.attn.k_scale",
+}
+
+
+def load(model: Any, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
+    """Raises UnsupportedError, naming the tensor, if the model has no place for one."""
+    parameters = dict(model.named_parameters())
+    skipped = [f"{name}." for name, own in model.named_modules() if type(own) is PPMissingLayer]
+    if model.config.tie_word_embeddings:
+        skipped.append("lm_head.weight")
+    for stored, tensor in weights:
+        name = model.own_name(stored)
+        if name is None or name.startswith(tuple(skipped)) or name.endswith("rotary_emb.inv_freq"):
+            continue
+        name, part = _place_of(name)
+        if name not in parameters:
+            if name.endswith("_proj.bias") and not tensor.any():  # GPTQ saves such biases
+                continue
+            raise UnsupportedError(
+                f"The checkpoint has the tensor {stored}, for which {type(model).__name__} has no "
+                "place. Check that config.json describes these weights, and that vLLM knows their "
+                "kind of quantisation."
+            )
+        parameter = parameters[name]
+        try:
+            getattr(parameter, "weight_loader", default_weight_loader)(parameter, tensor, *part)
+        except (AssertionError, RuntimeError) as error:
+            raise UnsupportedError(
+                f"The checkpoint's {stored}, of shape {tuple(tensor.shape)}, can't be loaded into "
+                f"{name} ({error!r}). Check that config.json describes these weights."
+            ) from error
+
+
+def _place_of(name: str) -> tuple[str, tuple[Any, ...]]:
+    """The parameter's name, and which part of it the tensor is if it is fused."""
+    for theirs, ours in _CACHE_SCALES.items():
+        if name.endswith(theirs):
+            return name.removesuffix(theirs) + ours, ()
+    for theirs, (ours, part) in FUSED.items():
+        if f".{theirs}." in name:
+            return name.replace(f".{theirs}.", f".{ours}."), (part,)
+    return name, ()
