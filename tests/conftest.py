@@ -42,3 +42,11 @@ def tiny(tmp_path_factory):
         return made[key]
 
     return get
+
+
+@pytest.fixture(scope="session")
+def transformers_site():
+    """`transformers_site("4.45")` gives a folder with that release, to put on a child's path."""
+    from support.installs import other_transformers
+
+    return other_transformers

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import threading
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
-from vllm_hijack.compat import engines, release
+from vllm_hijack.compat import dependencies, engines, release
 from vllm_hijack.core import detect
-from vllm_hijack.core.errors import HijackError, PatchError
+from vllm_hijack.core.errors import HijackError, PatchError, UnsupportedError
 from vllm_hijack.core.finder import FINDER
 from vllm_hijack.core.log import logger
 from vllm_hijack.core.packs import Packs, load_packs
@@ -16,7 +17,7 @@ from vllm_hijack.core.patcher import Patcher, PatchStatus
 from vllm_hijack.core.plan import Plan, make_plan
 from vllm_hijack.core.profile import Profile
 from vllm_hijack.core.profile_file import load_profile
-from vllm_hijack.core.settings import PROFILE, Settings, exported
+from vllm_hijack.core.settings import HANDOVER, PROFILE, SKIP, Settings, exported
 
 
 @dataclass(frozen=True)
@@ -44,10 +45,23 @@ _lock = threading.RLock()
 
 def select_profile(settings: Settings, packs: Packs) -> tuple[Profile, str]:
     """The profile that the settings ask for, and why it is that one."""
+    if settings.handed_over:
+        return Profile.from_dict(settings.handed_over), "handed over by the driver"
     if settings.profile == "auto":
         profiles = [load_profile(name, packs) for name in packs.profiles]
         return detect.choose(profiles, release.label())
     return load_profile(settings.profile, packs), "chosen by name"
+
+
+def plan_for(settings: Settings, packs: Packs) -> Plan:
+    profile, _ = select_profile(settings, packs)
+    return make_plan(packs.patches, release.identify().release, profile, settings.skip)
+
+
+def lasting_choice(settings: Settings, profile: Profile, packs: Packs) -> str:
+    """The choice of profile, spelt so that it means the same from any folder."""
+    named = settings.profile == "auto" or settings.profile.lower() in packs.profiles
+    return settings.profile if named else profile.path
 
 
 def start() -> None:
@@ -111,6 +125,16 @@ def active_profile() -> Profile:
     return active_plan().profile
 
 
+def handover() -> dict[str, str]:
+    """The environment that gives another process, on any machine, this one's profile and skips."""
+    plan = active_plan()
+    return {
+        PROFILE: plan.profile.path,
+        SKIP: ",".join(plan.skip),
+        HANDOVER: json.dumps(asdict(plan.profile)),
+    }
+
+
 def was_detected() -> bool:
     """Whether `auto` chose the profile in force."""
     return _state.settings.profile == "auto"
@@ -142,18 +166,17 @@ def _switch_on() -> None:
 
 
 def _plan(settings: Settings) -> Plan:
-    installation = release.identify()
     packs = load_packs()
-    profile, _ = select_profile(settings, packs)
-    plan = make_plan(packs.patches, installation.release, profile, settings.skip)
+    plan = plan_for(settings, packs)
+    if unfit := dependencies.unfit_transformers():
+        raise UnsupportedError(f"{unfit.problem}. Run: {unfit.mend}")
     if plan.problems:
         raise PatchError("\n".join(plan.problems))
     for decision in plan.decisions:
         if decision.mismatch:
             logger.warning("%s steps aside: %s", decision.patch.id, decision.reason)
     # With the variable set, the start-up hook arms the layer in every child process.
-    named = settings.profile == "auto" or settings.profile.lower() in packs.profiles
-    _state.cleanup.enter_context(exported({PROFILE: settings.profile if named else profile.path}))
+    _state.cleanup.enter_context(exported({PROFILE: lasting_choice(settings, plan.profile, packs)}))
     return plan
 
 

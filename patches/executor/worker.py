@@ -2,9 +2,17 @@
 
 from __future__ import annotations
 
+import pkgutil
 from typing import Any
 
 from vllm_hijack import Capability, patch
+
+# By `distributed_executor_backend`.
+_EXECUTORS = {
+    None: "executor:PortableExecutor",
+    "mp": "parallel_executor:ProcessExecutor",
+    "ray": "ray_executor:RayExecutor",
+}
 
 
 @patch(
@@ -19,12 +27,16 @@ from vllm_hijack import Capability, patch
 )
 def select(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> type:
     """Run the full engine on the profile's device. vLLM's CPU executor drops features silently."""
-    from vllm_hijack.runtime.executor import executor_class
-
     config = args[0] if args else kwargs["engine_config"]
-    if isinstance(config.parallel_config.distributed_executor_backend, type):
+    backend = config.parallel_config.distributed_executor_backend
+    if isinstance(backend, type):
         return wrapped(*args, **kwargs)
-    return executor_class(config, asynchronous=wrapped.__qualname__.startswith("Async"))
+    if backend == "ray":
+        from vllm.executor.ray_utils import assert_ray_available
+
+        assert_ray_available()
+    suffix = "Async" if wrapped.__qualname__.startswith("Async") else ""
+    return pkgutil.resolve_name(f"vllm_hijack.runtime.{_EXECUTORS[backend]}{suffix}")
 
 
 @patch(

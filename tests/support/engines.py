@@ -1,10 +1,12 @@
 """Drive real vLLM. All but `prompts_of` and `outcome` run in a child, through `process.fresh`."""
 
+import asyncio
 import gc
 import random
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
+from uuid import uuid4
 
 from support.checkpoints import VOCABULARY
 
@@ -38,7 +40,9 @@ class Failure:
 
 def engine_arguments(model, **arguments):
     bare = Path(model).is_dir() and not any(Path(model).glob("tokenizer*"))
-    return {"model": model, "dtype": "float32", "skip_tokenizer_init": bare, **arguments}
+    # vLLM's 4 GiB of swap is half a million tiny blocks, each of them a Python object.
+    defaults = {"dtype": "float32", "skip_tokenizer_init": bare, "swap_space": 0.01}
+    return {"model": model, **defaults, **arguments}
 
 
 def make_llm(model, **arguments):
@@ -79,8 +83,34 @@ def generate(model, prompts=PROMPTS, **arguments):
     return complete(make_llm(model, **arguments), prompts)
 
 
+def make_async_engine(model, **arguments):
+    from vllm import AsyncEngineArgs, AsyncLLMEngine
+
+    return AsyncLLMEngine.from_engine_args(AsyncEngineArgs(**engine_arguments(model, **arguments)))
+
+
+async def complete_async(engine, prompts=PROMPTS, **settings):
+    async def last_of(prompt):
+        stream = engine.generate({"prompt_token_ids": prompt}, sampling(**settings), uuid4().hex)
+        return [result async for result in stream][-1]
+
+    return completions(await asyncio.gather(*map(last_of, prompts)))
+
+
+def generate_async(model, prompts=PROMPTS, settings=None, **arguments):
+    async def run():
+        engine = make_async_engine(model, **arguments)
+        try:
+            return await complete_async(engine, prompts, **settings or {})
+        finally:
+            engine.shutdown_background_loop()
+
+    return asyncio.run(run())
+
+
 def attempt(function, *args, **kwargs):
     """The function's result, or a `Failure`. Its engines are gone afterwards."""
+    print("attempt:", function, kwargs, flush=True)  # shows where a child hangs
     try:
         return function(*args, **kwargs)
     except Exception as error:

@@ -1,9 +1,14 @@
 """Folders that look like installed distributions, to put on a child's path."""
 
 import shutil
+import sys
 import textwrap
 from importlib.util import find_spec
 from pathlib import Path
+
+from filelock import FileLock
+
+from support.process import run
 
 
 def add_metadata(site, name, version, entry_points=""):
@@ -29,4 +34,22 @@ def add_fork(site, edits=()):
         path = site / "vllm" / file
         assert old in path.read_text()
         path.write_text(path.read_text().replace(old, new))
+    return site
+
+
+_TRANSFORMERS = {
+    "4.45": ["transformers==4.45.2", "tokenizers==0.20.3"],
+    "5": ["transformers>=5,<6"],
+}
+
+
+def other_transformers(release):
+    """Installed once, beside the environment. 5 brings all its dependencies, but no torch."""
+    site = Path(sys.prefix).with_name(f"transformers-{release}")
+    with FileLock(f"{site}.lock"):
+        if not (site / ".installed").exists():
+            alone = [] if release == "5" else ["--no-deps"]
+            installer = [sys.executable, "-m", "pip", "install", "--upgrade", "--target", site]
+            run(*installer, *alone, *_TRANSFORMERS[release])
+            (site / ".installed").touch()
     return site

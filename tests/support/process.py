@@ -12,9 +12,10 @@ from pathlib import Path
 
 TESTS = Path(__file__).parents[1]
 ROOT = TESTS.parent
+TIMEOUT = int(os.environ.get("TEST_CHILD_SECONDS", "600"))
 
 
-def run(*command, env=None, path=(), cwd=None, check=True, timeout=900):
+def run(*command, env=None, path=(), cwd=None, check=True, timeout=TIMEOUT):
     """Run a command with `path` before site-packages. A value of None in `env` unsets it."""
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, [*path, TESTS]))}
     environment.update(env or {})

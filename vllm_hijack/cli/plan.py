@@ -8,11 +8,10 @@ from typing import Any
 
 from vllm_hijack.cli import options
 from vllm_hijack.cli.output import print_json, print_table
-from vllm_hijack.compat.release import identify
 from vllm_hijack.core.packs import load_packs
-from vllm_hijack.core.plan import Decision, make_plan
+from vllm_hijack.core.plan import Decision
 from vllm_hijack.core.settings import Settings
-from vllm_hijack.layer import select_profile
+from vllm_hijack.layer import plan_for
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -26,9 +25,8 @@ def make_report(settings: Settings) -> dict[str, Any]:
         report: dict[str, Any] = {"release": None, "profile": "off", "problems": []}
         decisions = [Decision(patch, False, "the layer is off") for patch in packs.patches]
     else:
-        profile, _ = select_profile(settings, packs)
-        plan = make_plan(packs.patches, identify().release, profile, settings.skip)
-        report = {"release": plan.release, "profile": profile.name, "problems": plan.problems}
+        plan = plan_for(settings, packs)
+        report = {"release": plan.release, "profile": plan.profile.name, "problems": plan.problems}
         decisions = list(plan.decisions)
     report["patches"] = [
         {

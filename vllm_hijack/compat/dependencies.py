@@ -35,15 +35,20 @@ def is_at(distribution: str, versions: str) -> bool:
         return False
 
 
-def findings() -> Iterator[Finding]:
-    def named(distribution: str) -> str:
-        return f"{distribution} {version(distribution)}"
+def named(distribution: str) -> str:
+    return f"{distribution} {version(distribution)}"
 
-    transformers = "pip install 'transformers>=4.45,<5'"
-    if is_at("transformers", ">=5"):
-        yield Finding(f"{named('transformers')} does not work with vLLM 0.6", transformers, True)
-    if is_at("transformers", "<4.45"):
-        yield Finding(f"{named('transformers')} is older than vLLM needs", transformers, True)
+
+def unfit_transformers() -> Finding | None:
+    if not (is_at("transformers", "<4.45") or is_at("transformers", ">=5")):
+        return None
+    problem = f"vLLM 0.6 can't work with {named('transformers')}"
+    return Finding(problem, "pip install 'transformers>=4.45,<5'", fatal=True)
+
+
+def findings() -> Iterator[Finding]:
+    if unfit := unfit_transformers():
+        yield unfit
     if is_at("numpy", ">=2"):
         yield Finding(
             f"vLLM 0.6 pins numpy 1.x, not {named('numpy')}", "pip install 'numpy<2'", False

@@ -119,6 +119,8 @@ def rebind(swaps: Iterable[tuple[str, Any, Any]], package: str) -> None:
         if not issubclass(type(module), types.ModuleType):
             continue
         namespace = object.__getattribute__(module, "__dict__")  # leaves lazy modules asleep
+        if by_identity.keys().isdisjoint(list(map(id, namespace.values()))):
+            continue  # as nearly all of some thousand modules do
         for key in [k for k, value in list(namespace.items()) if id(value) in by_identity]:
             name, old, new = by_identity[id(namespace[key])]
             related = key == name and module_name.partition(".")[0] == package

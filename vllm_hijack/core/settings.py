@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 PROFILE = "VLLM_HIJACK_PROFILE"
 SKIP = "VLLM_HIJACK_SKIP"
+#: Internal: a driver's whole profile as JSON, for workers that may not have its file.
+HANDOVER = "VLLM_HIJACK_HANDOVER"
 
 
 @dataclass(frozen=True)
 class Settings:
     profile: str = "auto"
     skip: tuple[str, ...] = ()
+    handed_over: dict[str, Any] | None = None
 
     @classmethod
     def read(cls, environment: Mapping[str, str] = os.environ) -> Settings:
@@ -23,7 +28,11 @@ class Settings:
         if profile.lower() in ("auto", "off"):
             profile = profile.lower()
         skip = re.findall(r"[^,\s]+", _unquoted(environment.get(SKIP, "")).lower())
-        return cls(profile, tuple(skip))
+        handed_over = json.loads(environment.get(HANDOVER) or "{}")
+        # A worker's own child may have been given another profile.
+        return cls(
+            profile, tuple(skip), handed_over if handed_over.get("path") == profile else None
+        )
 
 
 def _unquoted(value: str) -> str:

@@ -44,8 +44,9 @@ def open_device(index: int) -> torch.device:
     _import_modules(profile)
     try:
         device = torch.device(profile.device.type)
-        if not is_host(device) and hasattr(getattr(torch, device.type, None), "set_device"):
-            device = torch.device(device.type, index)
+        if count := device_count(device):
+            # Ray may show a worker its own device alone.
+            device = torch.device(device.type, index % count)
             getattr(torch, device.type).set_device(device)
         torch.zeros(1, device=device)
     except Exception as error:
@@ -56,6 +57,12 @@ def open_device(index: int) -> torch.device:
 def is_host(device: torch.device | str) -> bool:
     """Whether the device's memory is the host's."""
     return torch.device(device).type == "cpu"
+
+
+def device_count(device: torch.device) -> int | None:
+    """How many there are. None for the host, and for a kind that torch doesn't count."""
+    count = getattr(getattr(torch, device.type, None), "device_count", None)
+    return count() if count and not is_host(device) else None
 
 
 def free_memory(device: torch.device) -> int | None:

@@ -8,6 +8,7 @@ from typing import Any
 from vllm_hijack import layer
 from vllm_hijack.core.errors import UnsupportedError
 from vllm_hijack.core.log import logger
+from vllm_hijack.runtime import distributed
 
 from vllm.executor.gpu_executor import GPUExecutor, GPUExecutorAsync
 
@@ -22,9 +23,26 @@ class PortableExecutor(GPUExecutor):
             plan.profile.name,
             len(plan.selected),
         )
-        # Otherwise the runner would capture CUDA graphs.
-        self.model_config.enforce_eager = True
-        super()._init_executor()
+        distributed.claim(self)
+        self._or_shut_down(super()._init_executor)
+
+    def determine_num_available_blocks(self) -> tuple[int, int]:
+        return self._or_shut_down(super().determine_num_available_blocks)
+
+    def initialize_cache(self, num_gpu_blocks: int, num_cpu_blocks: int) -> None:
+        self._or_shut_down(super().initialize_cache, num_gpu_blocks, num_cpu_blocks)
+
+    def shutdown(self) -> None:
+        distributed.GROUPS.users.discard(self)
+        super().shutdown()
+
+    def _or_shut_down(self, step: Any, *args: Any) -> Any:
+        """A traceback keeps a failed executor alive, so its workers can't wait for collection."""
+        try:
+            return step(*args)
+        except BaseException:
+            self.shutdown()
+            raise
 
     def _get_worker_kwargs(
         self, local_rank: int = 0, rank: int = 0, distributed_init_method: str | None = None
@@ -49,8 +67,3 @@ class PortableExecutor(GPUExecutor):
 
 class PortableExecutorAsync(PortableExecutor, GPUExecutorAsync):
     pass
-
-
-def executor_class(config: Any, asynchronous: bool) -> type:
-    """The executor for an engine's config."""
-    return PortableExecutorAsync if asynchronous else PortableExecutor

@@ -16,6 +16,8 @@ from vllm.model_executor import set_random_seed
 
 
 def init_device(worker: Any) -> None:
+    # Otherwise the runner would capture CUDA graphs.
+    worker.model_config.enforce_eager = True
     worker.device = open_device(worker.local_rank)
     distributed.join(worker)
     set_random_seed(worker.model_config.seed)
@@ -45,6 +47,6 @@ def determine_num_available_blocks(worker: Any) -> tuple[int, int]:
     )
     free = free_memory(worker.device)
     if free is not None and is_host(worker.device):
-        free = max(free - cache.promised_bytes(), 0)
+        free = max(free - cache.promised_bytes(), 0) // distributed.GROUPS.workers_on_host
     share = layer.active_profile().defaults.kv_cache_share * config.gpu_memory_utilization
     return cache.count_blocks(demand, free, share, cache.requested_space()), swap_blocks

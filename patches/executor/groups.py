@@ -1,0 +1,56 @@
+"""Tensor and pipeline parallelism over the profile's `torch.distributed` backend."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from vllm_hijack import Capability, patch
+
+_GROUP = "vllm.distributed.parallel_state.GroupCoordinator"
+
+
+@patch(
+    "executor.communicators",
+    f"{_GROUP}.__init__",
+    expect="(self, group_ranks, local_rank, torch_distributed_backend, use_pynccl, ...)",
+    needs=Capability.PORTABLE_RUNTIME,
+    required=True,
+)
+def communicators(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:
+    """Build no CUDA communicator, and no shared-memory queue.
+
+    That queue's readers spin, taking cores from the model, and never notice a dead writer.
+    """
+    from vllm_hijack.runtime.device import open_device
+
+    wrapped(*args, **{**kwargs, **{name: False for name in kwargs if name.startswith("use_")}})
+    instance.device = open_device(instance.local_rank)
+
+
+@patch(
+    "executor.collectives",
+    (f"{_GROUP}.all_reduce", f"{_GROUP}.all_gather", f"{_GROUP}.gather"),
+    how="decorate",
+    expect=("(self, input_)", "(self, input_, dim)", "(self, input_, dst, dim)"),
+    needs=Capability.PORTABLE_RUNTIME,
+    required=True,
+)
+def collectives(original: Any) -> Any:
+    """Use the collectives that every backend has. On a CPU, vLLM's all-reduce needs IPEX."""
+    from vllm_hijack.runtime import collectives
+
+    return getattr(collectives, original.__name__)
+
+
+@patch(
+    "executor.ray_placement",
+    "vllm.executor.ray_utils.initialize_ray_cluster",
+    expect="(parallel_config, ray_address)",
+    needs=(Capability.PORTABLE_RUNTIME, Capability.RAY),
+    required=True,
+)
+def ray_placement(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:
+    """Leave placement to the portable executor. vLLM would ask the cluster for GPUs."""
+    from vllm_hijack.runtime.ray_executor import connect
+
+    connect(args[1] if len(args) > 1 else kwargs.get("ray_address"))

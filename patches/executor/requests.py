@@ -1,0 +1,52 @@
+"""Requests that vLLM accepts and then can't run."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from vllm_hijack import Capability, layer, patch
+
+
+@patch(
+    "executor.check_request",
+    "vllm.engine.llm_engine.LLMEngine._add_processed_request",
+    expect="(self, request_id, processed_inputs, params, arrival_time, lora_request, ...)",
+)
+def check_request(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+    """Refuse on arrival a request that would fail inside a step, and take the engine with it."""
+    from vllm_hijack.runtime import features
+
+    given = {**dict(zip(("id", "inputs", "params", "time", "lora_request"), args)), **kwargs}
+    features.check_request(instance, given["params"], given["lora_request"], layer.active_profile())
+    return wrapped(*args, **kwargs)
+
+
+@patch(
+    "executor.prompt_logprobs",
+    "vllm.worker.model_runner.ModelInputForGPUBuilder.add_seq_group",
+    how="decorate",
+    expect="(self, seq_group_metadata)",
+    needs=(Capability.PORTABLE_RUNTIME, Capability.PREFIX_CACHING),
+)
+def prompt_logprobs(original: Any) -> Any:
+    """Compute the whole prompt for `prompt_logprobs`: a cached prefix has no logits to give."""
+
+    def add_seq_group(self: Any, seq_group_metadata: Any) -> None:
+        group = seq_group_metadata
+        if getattr(group.sampling_params, "prompt_logprobs", None) is not None:
+            group.computed_block_nums = []
+        original(self, group)
+
+    return add_seq_group
+
+
+@patch(
+    "executor.fail_queued",
+    "vllm.engine.async_llm_engine.RequestTracker.propagate_exception",
+    expect="(self, exc, request_id)",
+)
+def fail_queued(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:
+    """When the async engine dies, fail the requests still in its queue too. They would hang."""
+    if (args[1] if len(args) > 1 else kwargs.get("request_id")) is None:
+        instance.get_new_and_aborted_requests()
+    wrapped(*args, **kwargs)

@@ -1,0 +1,69 @@
+"""Repairs to the scheduler and its v2 block manager, for features that fail only together."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from vllm_hijack import Capability, patch
+
+_MANAGER = "vllm.core.block_manager_v2.BlockSpaceManagerV2"
+
+
+@patch(
+    "executor.preemption_mode",
+    "vllm.core.scheduler.Scheduler._preempt",
+    expect="(self, seq_group, ...)",
+    needs=Capability.SWAP,
+)
+def preemption_mode(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+    """Preempt each request in a way that vLLM can resume, whatever `preemption_mode` says.
+
+    It can't recompute a request of several sequences: an assertion ends the engine. And it swaps
+    a half-done prefill back in only for a step that fits all the rest, which may never come.
+    """
+    group, mode = args[0] if args else kwargs["seq_group"], instance.user_specified_preemption_mode
+    if group.is_prefill() and group.num_seqs() == 1:
+        instance.user_specified_preemption_mode = "recompute"
+    elif group.get_max_num_running_seqs() > 1:
+        instance.user_specified_preemption_mode = "swap"
+    try:
+        return wrapped(*args, **kwargs)
+    finally:
+        instance.user_specified_preemption_mode = mode
+
+
+@patch(
+    "executor.swap_room",
+    f"{_MANAGER}.can_swap_in",
+    how="decorate",
+    expect="(self, seq_group, num_lookahead_slots)",
+    needs=Capability.SWAP,
+)
+def swap_room(original: Any) -> Any:
+    """Swap a request in only if its next token fits too. v2 runs out of blocks in mid-step."""
+    from vllm_hijack.runtime import blocks
+
+    return lambda *args, **kwargs: blocks.can_swap_in(original, *args, **kwargs)
+
+
+@patch(
+    "executor.filled_blocks",
+    (
+        f"{_MANAGER}.mark_blocks_as_computed",
+        f"{_MANAGER}.get_common_computed_block_ids",
+        "vllm.core.block.prefix_caching_block.PrefixCachingBlockAllocator._allocate_block_id",
+    ),
+    how="decorate",
+    expect=("(self, seq_group, token_chunk_size)", "(self, seqs)", "(self)"),
+    needs=Capability.PREFIX_CACHING,
+)
+def filled_blocks(original: Any) -> Any:
+    """Count a block as a cached prefix only once it has been computed.
+
+    v2 counts all of a prompt's blocks from its first chunk on. If the request is then aborted or
+    preempted, the next one with that prefix reads blocks that were never written.
+    """
+    from vllm_hijack.runtime import blocks
+
+    method = getattr(blocks, original.__name__.lstrip("_"))
+    return lambda *args, **kwargs: method(original, *args, **kwargs)

@@ -1,0 +1,48 @@
+"""Speculative decoding."""
+
+from __future__ import annotations
+
+from types import SimpleNamespace
+from typing import Any
+
+from vllm_hijack import Capability, patch
+
+_NEEDS = (Capability.PORTABLE_RUNTIME, Capability.SPECULATION)
+
+
+@patch(
+    "executor.speculation_metrics",
+    "vllm.spec_decode.metrics.AsyncMetricsCollector",
+    how="decorate",
+    expect="(self, spec_decode_sampler, ...)",
+    needs=_NEEDS,
+    required=True,
+)
+def speculation_metrics(original: Any) -> type:
+    """Read the acceptance counts directly, not over a CUDA stream."""
+
+    class AsyncMetricsCollector(original):
+        def init_gpu_tensors(self, rank: int) -> None:
+            self._rank = rank
+
+        def _copy_rejsample_metrics_async(self) -> Any:
+            counts = self.spec_decode_sampler
+            self._aggregate_num_accepted_tokens = counts.num_accepted_tokens.clone()
+            self._aggregate_num_emitted_tokens = counts.num_emitted_tokens.clone()
+            self._aggregate_num_draft_tokens = counts.num_draft_tokens
+            return SimpleNamespace(synchronize=lambda: None)
+
+    return AsyncMetricsCollector
+
+
+@patch(
+    "executor.speculation_logprobs",
+    "vllm.config.SpeculativeConfig.maybe_create_spec_config",
+    expect="(target_model_config, ...)",
+    needs=_NEEDS,
+)
+def speculation_logprobs(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+    """Give real log-probabilities unless told not to. By default vLLM reports 0 for every token."""
+    if kwargs.get("disable_logprobs", False) is None:
+        kwargs["disable_logprobs"] = False
+    return wrapped(*args, **kwargs)

@@ -1,0 +1,97 @@
+"""PEFT adapters, several in one batch, against the merged models."""
+
+import pytest
+
+from support.adapters import requests_for, save_adapter
+from support.engines import attempt, complete, make_llm, outcome, prompts_of, refusal
+from support.process import fresh
+from support.reference import assert_matches
+from support.skipping import assert_needed, with_and_without
+
+ADAPTERS = {
+    "all projections": {},
+    "some projections": {"target_modules": ["q_proj", "v_proj", "up_proj"], "r": 16},
+    "embeddings": {"target_modules": ["embed_tokens", "lm_head", "o_proj"]},
+    "rslora": {"use_rslora": True},
+    "patterns": {"rank_pattern": {"k_proj": 8}, "alpha_pattern": {r"layers\.1\.mlp\..*": 20}},
+}
+ENGINES = {
+    "together": {"max_loras": 5},
+    "in turns": {"max_loras": 2},
+    "v1 prefix": {"max_loras": 5, "enable_prefix_caching": True},
+    "v2 prefix": {"max_loras": 5, "enable_prefix_caching": True, "use_v2_block_manager": True},
+}
+[PROMPT] = prompts_of(40)
+
+
+def serve(model, adapters, **arguments):
+    llm = make_llm(model, enable_lora=True, **arguments)
+    requests = requests_for(adapters)
+    return [complete(llm, [PROMPT] * len(adapters), requests) for _ in range(2)]
+
+
+def refuse(model, good, bad):
+    llm = make_llm(model, enable_lora=True)
+    first, second = requests_for([good, bad])
+    return attempt(complete, llm, [PROMPT], second), complete(llm, [PROMPT], first)
+
+
+def run_all(model, adapters, dora):
+    results = {name: attempt(serve, model, adapters, **more) for name, more in ENGINES.items()}
+    results["dora"] = attempt(refuse, model, adapters[0], dora)
+
+    def agrees(**arguments):
+        for again in serve(model, adapters, **arguments):
+            assert [c.tokens for c in again] == [c.tokens for c in results["together"][0]]
+
+    checks = {
+        "executor.check_request": lambda: outcome(refuse(model, adapters[0], dora)[1]),
+        "executor.lora_kernels": agrees,
+        "executor.lora_prefixes": lambda: agrees(**ENGINES["v2 prefix"]),
+        "executor.lora_scales": agrees,
+        "platform.cuda_literals": agrees,
+    }
+    return {**results, **with_and_without(checks)}
+
+
+@pytest.fixture(scope="module")
+def folders(tiny, tmp_path_factory):
+    made = [
+        save_adapter(tmp_path_factory.mktemp("lora"), tiny("llama"), seed, **config)
+        for seed, config in enumerate(ADAPTERS.values())
+    ]
+    return [*made, (None, tiny("llama"))]
+
+
+@pytest.fixture(scope="module")
+def results(tiny, folders, tmp_path_factory):
+    dora, _ = save_adapter(tmp_path_factory.mktemp("dora"), tiny("llama"), use_dora=True)
+    return fresh(run_all, tiny("llama"), [adapter for adapter, _ in folders], dora)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_each_adapter_equals_its_merged_model(results, folders, engine):
+    first, second = outcome(results[engine])
+    assert len({tuple(completion.tokens) for completion in first}) == len(folders)
+    for (_, merged), *completions in zip(folders, first, second):
+        assert_matches(merged, completions)
+
+
+def test_what_is_more_than_lora_is_refused_by_name_and_the_engine_goes_on(results, folders):
+    refused, result = outcome(results["dora"])
+    assert "use_dora" in refusal(refused)
+    assert_matches(folders[0][1], result)
+
+
+@pytest.mark.parametrize(
+    "patch",
+    [
+        "executor.check_request",
+        "executor.lora_kernels",
+        "executor.lora_prefixes",
+        "executor.lora_scales",
+        "platform.cuda_literals",
+    ],
+)
+def test_the_patch_is_needed(results, patch):
+    assert_needed(results[patch])

@@ -1,0 +1,211 @@
+"""Each scheduling feature is really on, and changes no result."""
+
+import asyncio
+import itertools
+from collections import Counter
+from functools import partial
+
+import pytest
+
+from support.cluster import wait_until
+from support.engines import (
+    attempt,
+    complete,
+    complete_async,
+    make_async_engine,
+    make_llm,
+    outcome,
+    prompts_of,
+    refusal,
+    sampling,
+)
+from support.process import fresh
+from support.reference import assert_matches
+from support.skipping import assert_needed, with_and_without
+from support.stress import crowd
+
+[SHARED] = prompts_of(48, seed=1)
+# A repeated tail gives n-gram lookup something to propose. One prompt is whole blocks alone.
+PROMPTS = [SHARED, *(SHARED + tail * 3 for tail in prompts_of(1, 4, 9)), *prompts_of(1, 20)]
+TOKENS = 30
+V2 = {"use_v2_block_manager": True}
+PREFIX = {"enable_prefix_caching": True}
+CHUNKED = {"enable_chunked_prefill": True, "max_num_batched_tokens": 32, "max_num_seqs": 8}
+TIGHT = {"num_gpu_blocks_override": 14, "max_model_len": 128}
+NGRAM = {"speculative_model": "[ngram]", "ngram_prompt_lookup_max": 3, "num_speculative_tokens": 3}
+FEATURES = {
+    "plain": {},
+    "prefix": PREFIX,
+    "chunked": CHUNKED,
+    "prefix chunked": {**PREFIX, **CHUNKED},
+    "recompute": TIGHT,
+    "swap": {**TIGHT, "preemption_mode": "swap"},
+    "prefix chunked recompute": {**PREFIX, **CHUNKED, **TIGHT, "num_gpu_blocks_override": 9},
+    "prefix swap": {**PREFIX, **TIGHT, "preemption_mode": "swap", "num_gpu_blocks_override": 10},
+    "chunked swap": {**CHUNKED, **TIGHT, "preemption_mode": "swap"},
+}
+CASES = {
+    **{f"v1 {name}": arguments for name, arguments in FEATURES.items()},
+    **{f"v2 {name}": {**arguments, **V2} for name, arguments in FEATURES.items()},
+    "ngram": {**NGRAM, **V2},
+    "ngram prefix": {**NGRAM, **V2, **PREFIX},
+    "ngram recompute": {**NGRAM, **V2, **TIGHT},
+    "draft": {"speculative_model": "other", "num_speculative_tokens": 3, **V2},
+    "draft itself": {"speculative_model": "same", "num_speculative_tokens": 3, **V2},
+    "draft itself prefix": {
+        "speculative_model": "same",
+        "num_speculative_tokens": 3,
+        **V2,
+        **PREFIX,
+    },
+}
+
+
+def observe(model, **arguments):
+    """Generate twice, and count what the engine did."""
+    llm = make_llm(model, **arguments)
+    engine, seen = llm.llm_engine, Counter()
+    worker = engine.model_executor.driver_worker
+
+    def count(module, args, kwargs):
+        step = kwargs["attn_metadata"]
+        seen["prefilled"] += step.num_prefill_tokens
+        seen["largest step"] = max(seen["largest step"], len(kwargs["input_ids"]))
+
+    target = getattr(worker, "scorer_worker", worker)
+    target.model_runner.model.register_forward_pre_hook(count, with_kwargs=True)
+    if target is not worker:
+        worker._metrics._rejsample_metrics_collect_interval_s = 0
+    result = [c for _ in range(2) for c in complete(llm, PROMPTS, max_tokens=TOKENS)]
+    seen["preempted"] = engine.scheduler[0].num_cumulative_preemption
+    seen["swapped"] = bool(target.cache_engine[0].cpu_cache[0].any())
+    if target is not worker:
+        metrics = [worker._metrics.maybe_collect_rejsample_metrics(3) for _ in range(2)]
+        seen["acceptance"] = next(filter(None, metrics)).draft_acceptance_rate
+    return result, seen
+
+
+def after_an_aborted_prefill(model):
+    llm = make_llm(model, **V2, **PREFIX, **CHUNKED)
+    [prompt] = prompts_of(100)
+    llm.llm_engine.add_request("1000", {"prompt_token_ids": prompt}, sampling())
+    llm.llm_engine.step()
+    llm.llm_engine.abort_request("1000")
+    assert complete(llm, [prompt])[0].tokens == complete(make_llm(model), [prompt])[0].tokens
+
+
+def prompt_logprobs_twice(model):
+    llm = make_llm(model, **PREFIX)
+    for _ in range(2):
+        [result] = llm.generate({"prompt_token_ids": SHARED}, sampling(prompt_logprobs=1))
+        assert len(result.prompt_logprobs) == len(SHARED)
+
+
+def speculates(model):
+    [completion] = complete(make_llm(model, **NGRAM, **V2), [SHARED])
+    assert all(max(step.values()) < 0 for step in completion.logprobs)
+
+
+def fails_a_queued_request(model):
+    async def run():
+        engine = make_async_engine(model)
+
+        def fail(**_):
+            queued.append(asyncio.run_coroutine_threadsafe(complete_async(engine, [[5]]), loop))
+            wait_until(engine._request_tracker.has_new_requests)
+            raise KeyError("the cause")
+
+        queued, loop = [], asyncio.get_running_loop()
+        engine.engine.model_executor.driver_worker.execute_model = fail
+        await asyncio.gather(complete_async(engine, [[6]]), return_exceptions=True)
+        await asyncio.wait([asyncio.wrap_future(queued[0])], timeout=3)
+        assert "the cause" in str(queued[0].exception(timeout=0))
+
+    asyncio.run(run())
+
+
+CHECKS = {
+    "executor.fail_queued": fails_a_queued_request,
+    "executor.filled_blocks": after_an_aborted_prefill,
+    "executor.preemption_mode": partial(crowd, seed=0, preemption_mode="recompute"),
+    "executor.prompt_logprobs": prompt_logprobs_twice,
+    "executor.speculation_logprobs": speculates,
+    "executor.speculation_metrics": speculates,
+    "executor.swap_room": lambda model: [
+        crowd(model, seed, preemption_mode="swap", **V2) for seed in (1, 2)
+    ],
+}
+CROWDS = list(itertools.product([False, True], [False, True], [False, True], ["recompute", "swap"]))
+
+
+def crowded(model, v2, prefix, chunked, mode):
+    chunks = {**CHUNKED, "max_num_batched_tokens": 24, "max_num_seqs": 12} if chunked else {}
+    settings = {
+        "use_v2_block_manager": v2,
+        "enable_prefix_caching": prefix,
+        "preemption_mode": mode,
+    }
+    return crowd(model, 0 if mode == "swap" else 1, **settings, **chunks)
+
+
+def run_all(model, drafts):
+    results = {}
+    for name, arguments in CASES.items():
+        arguments = {k: drafts.get(v, v) for k, v in arguments.items()}
+        results[name] = attempt(observe, model, **arguments)
+    for name, arguments in REFUSED.items():
+        results[name] = attempt(make_llm, model, **arguments)
+    results["chunk size"] = attempt(make_llm, model, **PREFIX, **{**CHUNKED, "block_size": 24})
+    results.update({settings: attempt(crowded, model, *settings) for settings in CROWDS})
+    return {**results, **with_and_without(CHECKS, model)}
+
+
+REFUSED = {
+    "num_scheduler_steps": {"num_scheduler_steps": 4},
+    "kv_cache_dtype=fp8": {"kv_cache_dtype": "fp8"},
+    "cpu_offload_gb": {"cpu_offload_gb": 1},
+    "enable_prompt_adapter": {"enable_prompt_adapter": True, "max_prompt_adapter_token": 4},
+}
+
+
+@pytest.fixture(scope="module")
+def results(tiny):
+    drafts = {"same": tiny("llama"), "other": tiny("llama", num_hidden_layers=1, hidden_size=32)}
+    return fresh(run_all, tiny("llama"), drafts)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_it_is_on_and_gives_transformers_results(results, tiny, case):
+    result, seen = outcome(results[case])
+    assert [len(completion.tokens) for completion in result] == [TOKENS] * 2 * len(PROMPTS)
+    assert_matches(tiny("llama"), result)
+
+    words, whole = case.split(), 2 * sum(map(len, PROMPTS))
+    assert (seen["preempted"] > 0) == ("recompute" in words or "swap" in words)
+    assert seen["swapped"] == ("swap" in words)
+    assert (seen["largest step"] <= 32) == ("chunked" in words)
+    if "recompute" not in words:
+        assert (seen["prefilled"] < whole) == ("prefix" in words)
+    if "itself" in words:
+        assert seen["acceptance"] > 0.9
+    elif "ngram" in words:
+        assert seen["acceptance"] > 0
+
+
+@pytest.mark.parametrize("setting", REFUSED)
+def test_what_the_profile_lacks_is_refused_by_name(results, setting):
+    assert f"{setting} needs the capability" in refusal(results[setting])
+
+
+def test_a_chunk_size_that_prefix_caching_cannot_take_is_refused_at_start_up(results):
+    assert "multiple of block_size" in refusal(results["chunk size"])
+
+
+@pytest.mark.parametrize("settings", CROWDS)
+def test_a_crowd_with_forks_and_aborts_on_a_small_cache(results, tiny, settings):
+    assert_matches(tiny("llama"), outcome(results[settings])[0], greedy=False)
+
+
+@pytest.mark.parametrize("patch", CHECKS)
+def test_the_patch_is_needed(results, patch):
+    assert_needed(results[patch])

@@ -1,0 +1,59 @@
+"""Keep an engine's processes alike, and leave none of them behind. For every profile."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import threading
+import time
+from typing import Any, Callable
+
+from vllm_hijack import layer
+from vllm_hijack.core.errors import PatchError
+
+#: The method by which a patched worker gives its plan.
+ROLL_CALL = "vllm_hijack_plan"
+_MEND = "Install the same vLLM, vllm-hijack and packs for every worker."
+
+
+def describe_plan() -> dict[str, Any]:
+    """All that must be the same in each of an engine's processes."""
+    plan = layer.active_plan()
+    return {
+        "the vLLM release": plan.release,
+        "the profile": plan.profile,
+        **{f"patch {decision.patch.id}": "selected" for decision in plan.selected},
+    }
+
+
+def call_roll(run_workers: Callable[[str], list[dict[str, Any]]]) -> None:
+    """Raise PatchError unless every worker has the driver's plan."""
+    own = describe_plan()
+    try:
+        plans = run_workers(ROLL_CALL)
+    except Exception as error:
+        cause = "vllm_hijack is not on in it" if ROLL_CALL in str(error) else "it did not start"
+        raise PatchError(f"A worker can't show its plan: {cause}. {_MEND}") from error
+    for rank, plan in enumerate(plans):
+        differences = [key for key in sorted({*own, *plan}) if own.get(key) != plan.get(key)]
+        if differences:
+            raise PatchError(
+                f"The worker of rank {rank} has another plan than the driver. They differ in "
+                f"{', '.join(differences)}. {_MEND}"
+            )
+
+
+def end_with_parent() -> None:
+    """End this process when its parent has ended, even if that was by SIGKILL."""
+    parent = multiprocessing.parent_process()
+    if parent is None:
+        return
+
+    def watch() -> None:
+        # is_alive alone would not do: whatever the parent forked later keeps its pipe open.
+        first = os.getppid()
+        while os.getppid() == first and parent.is_alive():
+            time.sleep(0.5)
+        os._exit(1)
+
+    threading.Thread(target=watch, name="end-with-parent", daemon=True).start()

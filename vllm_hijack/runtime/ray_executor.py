@@ -1,0 +1,140 @@
+"""Workers on Ray, placed by the profile's resource. vLLM's own placement knows only GPUs."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from vllm_hijack import layer
+from vllm_hijack.core.errors import UnsupportedError
+from vllm_hijack.runtime.cache import SPACE
+from vllm_hijack.runtime.distributed import THREADS
+from vllm_hijack.runtime.parallel_executor import ParallelExecutor, ParallelExecutorAsync
+
+from vllm.executor.ray_gpu_executor import RayGPUExecutor, RayGPUExecutorAsync
+from vllm.executor.ray_utils import RayWorkerWrapper
+from vllm.utils import get_distributed_init_method, get_ip, get_open_port
+
+_PLACEMENT_SECONDS = 60
+_PING_SECONDS = 1.0
+
+
+class RayWorker(RayWorkerWrapper):
+    def enter(self, folder: str) -> str:
+        """Take the driver's folder, so that relative paths mean the same. Returns the node's id."""
+        with suppress(OSError):
+            os.chdir(folder)
+        return ray.get_runtime_context().get_node_id()
+
+    @ray.method(concurrency_group="health")  # answered while the worker waits for a step
+    def ping(self) -> None:
+        return
+
+
+def connect(address: str | None = None) -> None:
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    if not ray.is_initialized():
+        ray.init(address=address)
+
+
+class RayExecutor(ParallelExecutor, RayGPUExecutor):
+    """The driver's process is the worker of rank 0, and each other rank is an actor."""
+
+    _own_group: Any = None
+
+    def _init_workers_ray(self, placement_group: Any, **ray_remote_kwargs: Any) -> None:
+        if self.use_ray_spmd_worker:
+            raise UnsupportedError(
+                "VLLM_USE_RAY_SPMD_WORKER and Ray's compiled graphs need CUDA. Unset them."
+            )
+        connect()
+        self.workers: list[Any] = []
+        self.driver_worker = RayWorkerWrapper(**self._get_worker_wrapper_args())
+        self._start_actors(placement_group or ray.util.get_current_placement_group())
+
+        here = ray.get_runtime_context().get_node_id()
+        homes = dict(
+            zip(self.workers, ray.get([w.enter.remote(os.getcwd()) for w in self.workers]))
+        )
+        # Neighbouring ranks talk the most, so they should share a node.
+        self.workers.sort(key=lambda worker: (homes[worker] != here, homes[worker]))
+        nodes = [here, *(homes[worker] for worker in self.workers)]
+        method = self.local_meeting_point
+        if len(set(nodes)) > 1:
+            method = get_distributed_init_method(get_ip(), get_open_port())
+        arguments = [
+            self._get_worker_kwargs(nodes[:rank].count(node), rank, method)
+            for rank, node in enumerate(nodes)
+        ]
+        others, width = list(enumerate(self.workers, 1)), self.parallel_config.tensor_parallel_size
+        self.tp_driver_workers = [worker for rank, worker in others if rank % width == 0]
+        self.non_driver_workers = [worker for rank, worker in others if rank % width]
+        self._run_workers("init_worker", all_kwargs=arguments)
+        self._run_workers("init_device")
+        loading = self.parallel_config.max_parallel_loading_workers
+        self._run_workers("load_model", max_concurrent_workers=loading)
+
+    def _start_actors(self, group: Any) -> None:
+        resource, size = layer.active_profile().device.ray_resource, self.parallel_config.world_size
+        bundles = group.bundle_specs if group else [ray.cluster_resources()]
+        total = sum(bundle.get(resource, 0) for bundle in bundles)
+        if total < size:
+            raise UnsupportedError(
+                f"{size} workers need {size} of Ray's resource {resource}, and the "
+                f"{'placement group' if group else 'cluster'} has {total:g}. Add more, or use "
+                "fewer workers."
+            )
+        own = not group
+        group = group or self._reserve(resource, size)
+        passed_on = {name: os.environ[name] for name in (SPACE, THREADS) if name in os.environ}
+        actor = ray.remote(
+            num_cpus=int(resource == "CPU"),
+            num_gpus=int(resource == "GPU"),
+            resources={} if resource in ("CPU", "GPU") else {resource: 1},
+            concurrency_groups={"health": 1},
+            runtime_env={"env_vars": {**passed_on, **layer.handover()}},
+        )(RayWorker)
+        for rank in range(1, size):
+            placed = PlacementGroupSchedulingStrategy(group, rank if own else -1)
+            worker = actor.options(scheduling_strategy=placed)
+            self.workers.append(worker.remote(**self._get_worker_wrapper_args()))
+
+    def _reserve(self, resource: str, size: int) -> Any:
+        bundles = [{resource: 1.0} for _ in range(size)]
+        here = ray.get_runtime_context().get_node_id()
+        [node] = (node for node in ray.nodes() if node["NodeID"] == here)
+        bundles[0][f"node:{node['NodeManagerAddress']}"] = 0.001  # the driver's own share
+        self._own_group = ray.util.placement_group(bundles, strategy="PACK")
+        if not self._own_group.wait(_PLACEMENT_SECONDS):
+            raise UnsupportedError(
+                f"Ray did not free {size} of {resource}, one of them on this node, within "
+                f"{_PLACEMENT_SECONDS} s. `ray status` shows what holds them."
+            )
+        return self._own_group
+
+    def dead_workers(self, patience: float) -> list[str]:
+        dead = []
+        for rank, ping in enumerate([worker.ping.remote() for worker in self.workers], 1):
+            try:
+                ray.get(ping, timeout=patience + _PING_SECONDS)
+            except ray.exceptions.GetTimeoutError:
+                continue  # busy, for all that we know
+            except ray.exceptions.RayError:
+                dead.append(f"the Ray worker of rank {rank} died")
+        return dead
+
+    def stop_workers(self) -> None:
+        # At exit Ray is gone first, and takes the actors and the placement with it.
+        if ray.is_initialized():
+            for worker in getattr(self, "workers", ()):
+                ray.kill(worker)
+            if self._own_group:
+                ray.util.remove_placement_group(self._own_group)
+
+
+class RayExecutorAsync(ParallelExecutorAsync, RayExecutor, RayGPUExecutorAsync):
+    pass
