@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from vllm_hijack.compat.registry import builds_torch_model
 from vllm_hijack.core.errors import UnsupportedError
+from vllm_hijack.models.resolve import route_of
 from vllm_hijack.models.rotary import fixed_up_to
-
-from vllm.model_executor.model_loader.utils import get_model_architecture
-from vllm.model_executor.models import ModelRegistry
 
 _SILU = {"hidden_act": ("silu", "swish")}
 
@@ -39,15 +38,15 @@ _ONLY: dict[str, dict[str, tuple[Any, ...]]] = {
 
 def family_of(model_config: Any) -> str | None:
     """The module of vLLM's that holds the model's class, or None if the class is someone else's."""
-    # A plugin registers its architectures only after the engine's config is made.
-    if set(model_config.hf_config.architectures).isdisjoint(ModelRegistry.get_supported_archs()):
-        return None
-    package, _, module = get_model_architecture(model_config)[0].__module__.rpartition(".")
+    route = route_of(model_config)
+    package, _, module = ("" if route.hf_class else route.model_class.__module__).rpartition(".")
     return module if package == "vllm.model_executor.models" else None
 
 
 def check(engine_config: Any) -> None:
     """Raise UnsupportedError if the engine's model or draft model would give wrong results."""
+    if not builds_torch_model(engine_config):
+        return
     draft = getattr(engine_config.speculative_config, "draft_model_config", None)
     splits_prompts = (
         engine_config.cache_config.enable_prefix_caching

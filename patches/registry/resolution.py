@@ -1,0 +1,54 @@
+"""Models that vLLM's registry lacks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from vllm_hijack import patch
+from vllm_hijack.compat import registry
+
+_MODEL_CONFIG = "vllm.config.ModelConfig"
+
+
+@patch(
+    "registry.choose",
+    f"{_MODEL_CONFIG}._init_multimodal_config",
+    expect="(self, limit_mm_per_prompt)",
+)
+def choose(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+    """Choose a model's route before the config asks the registry its first question."""
+    from vllm_hijack.models import remote, resolve
+
+    instance.download_dir = remote.DOWNLOAD_DIR.get()
+    resolve.settle(instance)
+    return wrapped(*args, **kwargs)
+
+
+@patch(
+    "registry.resolve",
+    "vllm.model_executor.model_loader.utils.get_model_architecture",
+    expect="(model_config)",
+)
+def resolve(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> tuple[type, str]:
+    """Load an unknown architecture as a native class, by its `model_type`, or on transformers."""
+    from vllm_hijack.models.resolve import route_of
+
+    route = route_of(args[0] if args else kwargs["model_config"])
+    if route.kind == "vllm":
+        return wrapped(*args, **kwargs)
+    return route.model_class, route.architecture
+
+
+@patch("registry.configure", "vllm.config.EngineConfig.__post_init__", expect="(self)")
+def configure(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:
+    """Log each model's route, and refuse before any weight loads what the route can't run."""
+    from vllm_hijack.models import resolve
+
+    if not registry.builds_torch_model(instance):
+        return wrapped(*args, **kwargs)
+    resolve.configure(instance)
+    route = resolve.route_of(instance.model_config)
+    own = route.architecture in resolve.native.ARCHITECTURES and not route.hf_class
+    staged = own and hasattr(route.model_class, "make_empty_intermediate_tensors")
+    with registry.pipelined([route.architecture] if staged else []):
+        return wrapped(*args, **kwargs)

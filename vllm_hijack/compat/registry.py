@@ -1,0 +1,42 @@
+"""What the layer needs to know of vLLM's model registry."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+def knows(architectures: Iterable[str]) -> bool:
+    """Whether vLLM has a class for one of them, its own or a registered one."""
+    from vllm.model_executor.models import ModelRegistry
+    from vllm.plugins import load_general_plugins
+
+    wanted = set(architectures)
+    if wanted and wanted.isdisjoint(ModelRegistry.get_supported_archs()):
+        load_general_plugins()  # vLLM itself loads them only once the config is made
+    return not wanted.isdisjoint(ModelRegistry.get_supported_archs())
+
+
+def text_architectures() -> dict[str, str]:
+    """By module name, which is mostly the `model_type`: a text model of vLLM's own."""
+    from vllm.model_executor.models import _GENERATION_MODELS
+
+    return {module: name for name, (module, cls) in _GENERATION_MODELS.items() if name == cls}
+
+
+def builds_torch_model(engine_config: Any) -> bool:
+    """Whether vLLM builds the model itself. Two of its executors hand it to an SDK."""
+    return engine_config.device_config.device_type not in ("neuron", "openvino")
+
+
+@contextmanager
+def pipelined(architectures: list[str]) -> Iterator[None]:
+    """Have vLLM's config take these for architectures that support pipeline parallelism."""
+    from vllm.config import _PP_SUPPORTED_MODELS as supported
+
+    supported.extend(architectures)
+    try:
+        yield
+    finally:
+        del supported[len(supported) - len(architectures) :]

@@ -1,0 +1,179 @@
+"""Find the class that runs a checkpoint.
+
+An answer belongs to one model's config, never to an architecture's name, and nothing is added to
+vLLM's registry. So two models in one process can't see each other's classes.
+"""
+
+from __future__ import annotations
+
+import inspect
+import os
+import pkgutil
+import weakref
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Callable, Literal
+
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL_LMS
+
+from vllm_hijack.compat import registry
+from vllm_hijack.core.errors import UnsupportedError, shorten
+from vllm_hijack.core.log import logger
+from vllm_hijack.models import native, remote
+
+from vllm.model_executor.model_loader import utils as loader_utils
+
+Kind = Literal["vllm", "native", "model_type", "transformers", "remote"]
+ROUTE = "VLLM_HIJACK_ROUTE"
+
+_WORDS: dict[Kind, str] = {
+    "vllm": "vLLM's registry",
+    "native": "a native class of vllm_hijack",
+    "model_type": "its model_type",
+    "transformers": "the Transformers backend",
+    "remote": "the Transformers backend, on the checkpoint's own code (auto_map)",
+}
+_routes: weakref.WeakKeyDictionary[Any, Route] = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Which route a model takes. It is kept on the ModelConfig, and so reaches every worker."""
+
+    kind: Kind
+    architecture: str
+
+
+class Route:
+    """A choice, with the classes that it leads to in this process."""
+
+    def __init__(self, model_config: Any) -> None:
+        self._model = weakref.proxy(model_config)
+        choice = choice_of(model_config)
+        self.kind, self.architecture = choice.kind, choice.architecture
+
+    @cached_property
+    def hf_class(self) -> type | None:
+        """The Hugging Face class beneath the backend, on the routes that use it."""
+        if self.kind == "remote":
+            return remote.model_class(self._model)
+        return getattr(transformers, self.architecture) if self.kind == "transformers" else None
+
+    @cached_property
+    def model_class(self) -> type:
+        if self.hf_class:
+            from vllm_hijack.models import backend
+
+            return backend.adapt(self.hf_class, self._model.hf_config)
+        if self.kind != "vllm" and not registry.knows([self.architecture]):
+            return pkgutil.resolve_name(native.ARCHITECTURES[self.architecture])
+        stock: Callable[..., Any] = inspect.unwrap(loader_utils.get_model_architecture)
+        return stock(self._model)[0]
+
+
+def route_of(model_config: Any) -> Route:
+    """Raises UnsupportedError, with the cause, if nothing can run the model."""
+    if model_config not in _routes:
+        _routes[model_config] = Route(model_config)
+    return _routes[model_config]
+
+
+def choice_of(model_config: Any) -> Choice:
+    # Tried again here, since a class may have been registered after the config was made.
+    return getattr(model_config, "hijack_choice", None) or _choose(model_config)
+
+
+def settle(model_config: Any) -> None:
+    """Choose the route while the ModelConfig is being made, and spell its config to match.
+
+    vLLM's own questions about the model (multimodal, embedding, pipeline) then get right answers.
+    """
+    config = model_config.hf_config
+    config.architectures = list(getattr(config, "architectures", None) or ())
+    try:
+        choice = model_config.hijack_choice = _choose(model_config)
+    except UnsupportedError:
+        return  # said when an engine is configured, unless its executor needs no class
+    if choice.kind == "vllm":
+        return
+    config.architectures = [choice.architecture]
+    if choice.kind == "transformers":
+        # vLLM or the checkpoint may have brought a config class with other keys and defaults.
+        wanted = getattr(transformers, choice.architecture).config_class
+        if not isinstance(config, wanted) and wanted.model_type == config.model_type:
+            model_config.hf_config = wanted.from_dict(config.to_dict())
+            model_config.hf_text_config = model_config.hf_config.get_text_config()
+
+
+def configure(engine_config: Any) -> None:
+    """Say which route each of the engine's models takes, and let the route refuse the engine."""
+    draft = getattr(engine_config.speculative_config, "draft_model_config", None)
+    for model in dict.fromkeys(filter(None, (engine_config.model_config, draft))):
+        route = route_of(model)
+        logger.info("%s runs as %s, by %s", model.model, route.architecture, _WORDS[route.kind])
+        if route.hf_class:
+            from vllm_hijack.models import backend
+
+            if model is not engine_config.model_config:
+                raise UnsupportedError(
+                    f"The draft model {model.model} needs the Transformers backend, which can't "
+                    "draft. Choose a draft model that has a class of vLLM's, or use [ngram]."
+                )
+            backend.configure(route.hf_class, engine_config)
+
+
+def _choose(model: Any) -> Choice:
+    config = model.hf_config
+    names, model_type = config.architectures or [], config.model_type
+    has_code = remote.model_reference(config) is not None
+    # Only then does the model_type say what the checkpoint holds.
+    plain = not has_code and (not names or any(map(_is_causal_lm, names)))
+    typed = CAUSAL_LMS.get(model_type)
+
+    if not _forced():
+        if registry.knows(names):
+            return Choice("vllm", next(name for name in names if registry.knows([name])))
+        for name in names:
+            if name in native.ARCHITECTURES:
+                return Choice("native", name)
+        if plain and (name := _own_class_for(model_type)):
+            return Choice("model_type", name)
+    if typed and (plain or typed in names):
+        return Choice("transformers", typed)
+    if has_code and model.trust_remote_code:
+        return Choice("remote", remote.class_name(config))
+
+    mend = (
+        "Its own code can run it: if you trust that, pass trust_remote_code=True"
+        if has_code
+        else "If it is a causal language model, a newer transformers 4 may have it; else register "
+        "a class with ModelRegistry.register_model"
+    )
+    raise UnsupportedError(
+        f"Neither vLLM nor transformers {transformers.__version__} has a causal language model "
+        f"for {model.model} (architectures {shorten(names)}, model_type {shorten(model_type)}). "
+        f"{mend}."
+    )
+
+
+def _forced() -> bool:
+    value = os.environ.get(ROUTE, "").strip().lower()
+    if value not in ("", "auto", "transformers"):
+        # No UnsupportedError, which `settle` would put off.
+        raise ValueError(f"{ROUTE} must be auto or transformers, not {shorten(value)}.")
+    return value == "transformers"
+
+
+def _is_causal_lm(name: str) -> bool:
+    return name.endswith(("ForCausalLM", "LMHeadModel"))
+
+
+def _own_class_for(model_type: str) -> str | None:
+    """The architecture of vLLM's or the layer's own class for this model_type."""
+    ours = {name.lower(): name for name in native.ARCHITECTURES}
+    stock = registry.text_architectures()
+    typed = CAUSAL_LMS.get(model_type)
+    if typed in native.ARCHITECTURES or (typed and registry.knows([typed])):
+        return typed
+    return ours.get(f"{model_type.removesuffix('_text')}forcausallm") or stock.get(model_type)
