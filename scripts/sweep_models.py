@@ -31,12 +31,21 @@ from support.engines import Failure  # noqa: E402
 from support.process import fresh  # noqa: E402
 
 
+def masked(folder: str) -> Any:
+    """transformers' model, given a mask as `generate` gives one. Moshi is not causal without."""
+    model = reference.load(folder)
+    return lambda ids, **more: model(ids, attention_mask=ids.new_ones(ids.shape), **more)
+
+
 def judge(folder: str, run: Any) -> dict[str, Any]:
     if isinstance(run, Failure):
         refused = run.kind == "UnsupportedError"
         if not refused:
             print(run.trace[-1500:], file=sys.stderr)
-        return {"outcome": "refused" if refused else "fails", "why": run.message.replace(folder, "")}
+        return {
+            "outcome": "refused" if refused else "fails",
+            "why": run.message.replace(folder, "it").splitlines()[0][:300],
+        }
     row = {
         "path": "paged" if run.plan["layers"] else "own cache",
         "cuda_graph": not run.plan["why_eager"],
@@ -45,7 +54,7 @@ def judge(folder: str, run: Any) -> dict[str, Any]:
     if run.plan["way"] == "uncached":
         row["path"] = "no cache"
     try:
-        reference.assert_matches(folder, run.completions)
+        reference.assert_matches(masked(folder), run.completions)
     except AssertionError:
         return {**row, "outcome": "wrong"}
     except Exception as error:
@@ -81,7 +90,9 @@ def main(chosen: list[str]) -> int:
     merged = {**{row["model_type"]: row for row in kept}, **rows}
     lines = ",\n".join(json.dumps(merged[name]) for name in sorted(merged))
     RESULT.parent.mkdir(exist_ok=True)
-    RESULT.write_text(f'{{"transformers": "{transformers.__version__}", "models": [\n{lines}\n]}}\n')
+    RESULT.write_text(
+        f'{{"transformers": "{transformers.__version__}", "models": [\n{lines}\n]}}\n'
+    )
     return any(row["outcome"] in ("wrong", "fails") for row in rows.values())
 
 

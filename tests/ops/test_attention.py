@@ -48,7 +48,19 @@ def by_definition(q, k, v, scale, causal, window, slopes, cap, sinks):
     tile=st.sampled_from([2, 128]),
 )
 def test_attention_is_as_defined(
-    monkeypatch, shapes, kv_heads, group, sizes, block_size, window, alibi, cap, sink, causal, dtype, tile
+    monkeypatch,
+    shapes,
+    kv_heads,
+    group,
+    sizes,
+    block_size,
+    window,
+    alibi,
+    cap,
+    sink,
+    causal,
+    dtype,
+    tile,
 ):
     monkeypatch.setattr(attention, "TILE_QUERIES", tile)
     torch.manual_seed(0)

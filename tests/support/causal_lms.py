@@ -42,6 +42,9 @@ _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chu
 SETTINGS = {
     "bamba": {**_MAMBA, "attn_layer_indices": [1]},
     "big_bird": {"attention_type": "original_full"},
+    "blt": {"encoder_hash_byte_group_vocab": 64, "patch_in_forward": False},
+    "blt_local_decoder": {"hidden_size_global": 64},
+    "blt_local_encoder": {"hidden_size_global": 64},
     "cohere2": _MIXED,
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "clip_qkv": 1.0, "rope_theta": 500.0},
@@ -68,8 +71,20 @@ SETTINGS = {
     "llama4_text": {"attention_chunk_size": 8, "no_rope_layers": [1, 0], "floor_scale": 4},
     "longcat_flash": {**_MHA, "head_dim": 8, "num_layers": 1, "zero_expert_num": 2},
     "mamba2": {"num_heads": 8, "n_groups": 2, "state_size": 8, "chunk_size": 16},
+    "mega": {"bidirectional": False},
     "minimax": {"block_size": 16},
+    "mllama_text_model": {"cross_attention_layers": [1], "rope_scaling": {"rope_type": "default"}},
     "olmo3": _MIXED,
+    "phi4_multimodal": {
+        "vision_config": {"hidden_size": 32, "num_hidden_layers": 1, "intermediate_size": 32},
+        "original_max_position_embeddings": 256,
+    },
+    "phi4_multimodal_audio": {
+        "num_blocks": 1,
+        "ext_pw_out_channel": 64,
+        "depthwise_separable_out_channel": 64,
+        "nemo_conv_channels": 64,
+    },
     "prophetnet": {"num_hidden_layers": ...},
     "qwen3": {"use_sliding_window": True, "max_window_layers": 1},
     "qwen3_next": {
@@ -86,6 +101,7 @@ SETTINGS = {
         "num_hidden_layers": ...,
     },
     "smollm3": {"no_rope_layers": [1, 0], "use_sliding_window": True},
+    "transfo-xl": {"cutoffs": [64], "d_embed": 64, "div_val": 1},
     "vaultgemma": {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0},
     "xlm": {"causal": True},
     "xlnet": {"max_position_embeddings": ...},
@@ -125,19 +141,27 @@ def small_settings(default):
 
 def save_causal_lm(folder, model_type, **settings):
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    import transformers
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-    settings = {**small_settings(AutoConfig.for_model(model_type)), **settings}
-    config = AutoConfig.for_model(model_type, **copy.deepcopy(settings))
-    with torch.device("meta"):
-        size = AutoModelForCausalLM.from_config(copy.deepcopy(config)).num_parameters()
-    assert size < 1e8, f"{size} parameters are not tiny"
+    model_class = getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type])
+    settings = {**small_settings(model_class.config_class()), **settings}
+    config = model_class.config_class(**copy.deepcopy(settings), attn_implementation="eager")
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    model = model_class(config)
     for name, buffer in model.named_buffers():
         if name.endswith("bias") and buffer.dim() == 1:  # a router's
             buffer.normal_(0, 0.1)
-    return save_random(folder, model)
+    save_random(folder, model)
+    outer = transformers.CONFIG_MAPPING[model_type]
+    if outer is not type(config):  # the language model is one part of a larger one
+        parts = {"text_config": config.to_dict()}
+        if "decoder" in outer.sub_configs:
+            encoders = {"text_encoder": "t5", "audio_encoder": "encodec"}
+            parts = {key: {"model_type": kind} for key, kind in encoders.items()}
+            parts["decoder"] = config.to_dict()
+        outer(**parts, architectures=[model_class.__name__]).save_pretrained(folder)
+    return str(folder)
 
 
 @dataclass
@@ -161,14 +185,15 @@ def hijack_log():
 
 
 def model_of(llm):
-    return llm.llm_engine.model_executor.driver_worker.model_runner.model
+    worker = llm.llm_engine.model_executor.driver_worker
+    return getattr(worker, "scorer_worker", worker).model_runner.model
 
 
 def run_on_backend(model, prompts=PROMPTS, settings=None, **arguments):
     import vllm  # noqa: F401  (it sets up logging)
 
     with hijack_log() as lines:
-        llm = make_llm(model, **{"max_model_len": 128, "max_num_seqs": 16, **arguments})
+        llm = make_llm(model, **{"max_num_seqs": 16, **arguments})
     plan = model_of(llm).plan
     fields = {**plan._asdict(), "layers": [layer._asdict() for layer in plan.layers]}
     return Run(complete(llm, prompts, **settings or {}), fields, "\n".join(lines))

@@ -9,18 +9,31 @@ from typing import Any, Callable
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from transformers.modeling_utils import no_init_weights
 
 
+class _NothingHuge(TorchFunctionMode):
+    """A layer's experts, allocated only to become a parameter, may be more than the memory."""
+
+    def __torch_function__(self, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if f is torch.empty:
+            blank = f(*args, **{**(kwargs or {}), "device": "meta"})
+            if blank.numel() > 1 << 24:
+                return blank
+        return f(*args, **kwargs or {})
+
+
 def build_empty(hf_class: type, hf_config: Any, attention: str) -> Any:
-    """The model with its parameters on the meta device. Buffers are real: no checkpoint has them."""
+    """The model with its parameters on the meta device. Buffers are real, as it made them."""
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), False)
 
     config = _config_for(hf_class, hf_config)
     config._attn_implementation = attention
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta), no_init_weights():
+    hook = nn.modules.module.register_module_parameter_registration_hook(to_meta)
+    with hook, no_init_weights(), _NothingHuge():
         model = hf_class(config)
     model.tie_weights()
     return model.eval()

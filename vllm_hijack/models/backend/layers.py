@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, Callable
 
 import numpy as np
@@ -46,14 +44,6 @@ class Recorder:
         #: Each has one row for each token.
         self.tensors: list[torch.Tensor] = []
 
-    @contextmanager
-    def attending(self) -> Iterator[None]:
-        previous = packed.ATTEND.set(self)
-        try:
-            yield
-        finally:
-            packed.ATTEND.reset(previous)
-
     def agrees(self, rows: Any, other: Recorder, others_rows: Any) -> bool:
         return len(self.tensors) == len(other.tensors) and all(
             alike(ours[rows], theirs[others_rows])
@@ -76,7 +66,7 @@ class Recorder:
             sinks=options.get("s_aux") is not None,
         )
         if self._length:
-            _check_formula(module, layer, options)
+            _check_formula(module, layer, len(q), options)
             layer = layer._replace(window=self._window(attention_mask, len(q), self._length))
         elif attention_mask is not None and attention_mask.untyped_storage().size() > 4:
             raise NotPaged("its layers make masks of their own")
@@ -89,15 +79,23 @@ class Recorder:
         if hasattr(mask, "rule"):
             return _window_of_rule(mask.rule, length)
         # The model's own mask is known for this short prompt only, so the config must be plain.
-        hints = vars(self._config.get_text_config()).items()
-        local = any(
-            ("window" in key or "chunk_size" in key) and type(value) is int and 0 < value < length
-            for key, value in hints
-        )
+        local = local_keys(self._config, length)
         causal = _causal_mask(tokens) == 0
         if local or mask is None or not torch.equal(mask[..., :tokens] == 0, causal):
             raise NotPaged("its layers make masks of their own")
         return None
+
+
+def local_keys(config: Any, length: int) -> list[str]:
+    """The config's keys that may keep a token from seeing all of `length` tokens."""
+    return [
+        key
+        for key, value in vars(config.get_text_config()).items()
+        if ("window" in key or key == "attention_chunk_size")
+        and "layer" not in key
+        and type(value) is int
+        and 0 < value < length
+    ]
 
 
 def _window_of_rule(rule: Callable[..., Any], length: int) -> int | None:
@@ -105,12 +103,14 @@ def _window_of_rule(rule: Callable[..., Any], length: int) -> int | None:
     zero, keys = torch.tensor(0), torch.arange(length)
     window = int(rule(zero, zero, keys[-1], keys).sum())
     for query in keys[[0, length // 2, max(length - 2, 0), -1]]:
-        if not torch.equal(rule(zero, zero, query, keys), (keys <= query) & (keys > query - window)):
+        if not torch.equal(
+            rule(zero, zero, query, keys), (keys <= query) & (keys > query - window)
+        ):
             raise NotPaged("its mask is neither causal nor a sliding window")
     return window if window < length else None
 
 
-def _check_formula(module: Any, layer: Layer, options: dict[str, Any]) -> None:
+def _check_formula(module: Any, layer: Layer, tokens: int, options: dict[str, Any]) -> None:
     """A model's eager attention may hold more than it tells the interface, so compare the two."""
     eager = inspect.unwrap(type(module).forward).__globals__.get("eager_attention_forward")
     if eager is None:
@@ -118,7 +118,6 @@ def _check_formula(module: Any, layer: Layer, options: dict[str, Any]) -> None:
             if torch.is_tensor(value) and name not in _UNDERSTOOD:
                 raise NotPaged(f"its attention takes {name}")
         return
-    tokens = len(options["position_ids"][0]) if options.get("position_ids") is not None else 4
     q = 3 * torch.randn(tokens, layer.heads, layer.key_size)
     k, v = (torch.randn(tokens, layer.kv_heads, n) for n in (layer.key_size, layer.value_size))
     tiles = make_tiles([Span(tokens, np.arange(tokens))], q.device)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Callable
 
@@ -13,13 +15,24 @@ from vllm_hijack.models.backend.build import call
 #: The attention implementation to build such a model with.
 NAME = "vllm_hijack"
 
-#: Takes the interface's arguments, and returns `[1, tokens, heads, value_size]`. It is not passed
-#: as a keyword argument, because not every forward hands those down to its layers.
-ATTEND: ContextVar[Callable[..., torch.Tensor]] = ContextVar("attend")
+#: Takes the interface's arguments, and returns `[1, tokens, heads, value_size]`.
+Attend = Callable[..., torch.Tensor]
+
+# Not a keyword argument, because not every forward hands those down to its layers.
+_attend: ContextVar[Attend] = ContextVar("attend")
+
+
+@contextmanager
+def attending(attend: Attend) -> Iterator[None]:
+    previous = _attend.set(attend)
+    try:
+        yield
+    finally:
+        _attend.reset(previous)
 
 
 def _attention(*args: Any, **kwargs: Any) -> tuple[torch.Tensor, None]:
-    return ATTEND.get()(*args, **kwargs), None
+    return _attend.get()(*args, **kwargs), None
 
 
 AttentionInterface.register(NAME, _attention)
@@ -34,15 +47,14 @@ def _stop(head: Any, inputs: tuple[torch.Tensor, ...]) -> None:
 
 
 def hidden_states(
-    model: Any, tokens: torch.Tensor, positions: torch.Tensor, attend: Callable[..., torch.Tensor]
+    model: Any, tokens: torch.Tensor, positions: torch.Tensor, attend: Attend
 ) -> torch.Tensor:
     """What the model gives its head, as `[tokens, hidden_size]`."""
     head = model.get_output_embeddings()
     # A model that is given a mask of four dimensions builds none. This one takes no memory.
     mask = head.weight.new_zeros(()).expand(1, 1, len(tokens), len(tokens))
-    previous = ATTEND.set(attend)
     try:
-        with head.register_forward_pre_hook(_stop):
+        with attending(attend), head.register_forward_pre_hook(_stop):
             call(
                 model,
                 tokens[None],
@@ -53,8 +65,6 @@ def hidden_states(
             )
     except _AtHead as stopped:
         return stopped.args[0].squeeze(0)
-    finally:
-        ATTEND.reset(previous)
     raise RuntimeError("the forward never calls its output embeddings")
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ import torch
 from vllm_hijack.core.errors import UnsupportedError
 from vllm_hijack.models.backend import own_cache, packed, sharding
 from vllm_hijack.models.backend.build import build_empty, call, logits_of
-from vllm_hijack.models.backend.layers import NotPaged, Recorder
+from vllm_hijack.models.backend.layers import NotPaged, Recorder, local_keys
 from vllm_hijack.models.backend.plan import Plan
 from vllm_hijack.models.backend.stand_in import StandIn, Transfers, alike, sandbox
 
@@ -21,8 +22,13 @@ _LONGER = tuple(range(5, 7 + own_cache.SHORTEST))
 _RAMP = (2.0**-10, 2.0**30, -20.0, -3.0, 1.0, 7.0, 40.0)
 
 
+class _NotCausal(Exception):
+    """Steps and the whole sequence disagree."""
+
+
 def make_plan(hf_class: type, hf_config: Any, length: int, ranks: int = 1) -> Plan:
     """The plan for sequences of up to `length` tokens. Raises UnsupportedError if there is none."""
+    hf_config = _shortened(hf_config, _scan_keys(hf_config))
     with sandbox():
         try:
             plan = _paged(hf_class, hf_config, max(length, len(_TOKENS)))
@@ -32,7 +38,8 @@ def make_plan(hf_class: type, hf_config: Any, length: int, ranks: int = 1) -> Pl
             why = f"its code fails with another attention or on packed tokens ({_brief(error)})"
         else:
             return plan if ranks == 1 else _split(hf_class, hf_config, plan, ranks)
-        way = _way_to_step(hf_class, hf_config)
+        # Some models' caches and masks disagree, but only past the window.
+        way = _way_to_step(hf_class, _shortened(hf_config, local_keys(hf_config, length)))
     return Plan(why_not_paged=why, way=way, why_eager="it keeps its own cache")
 
 
@@ -52,11 +59,11 @@ def _paged(hf_class: type, hf_config: Any, length: int) -> Plan:
 
         # A NaN shows a leak however faint. Another order and other company show what a NaN can't:
         # positions taken from a shape, routing by capacity, frequencies set by the longest.
-        order = torch.tensor([3, 5, 0, 4, 2])
-        mixed = torch.cat((positions[order[:2]], torch.tensor([length - 1]), positions[order[2:]]))
+        mixed = torch.tensor([3, 5, length - 1, 0, 4, 2])
         with model.get_input_embeddings().register_forward_hook(_spoil_third):
             shuffled = _run_packed(model, tokens[mixed % len(tokens)], mixed)
-        if not shuffled.agrees([0, 1, 3, 4, 5], alone, order):
+        unspoilt = [0, 1, 3, 4, 5]
+        if not shuffled.agrees(unspoilt, alone, mixed[unspoilt]):
             raise NotPaged(
                 "its tokens affect each other outside attention, as in a convolution, a "
                 "state-space layer, positions taken from a shape, or rope that follows the length"
@@ -99,11 +106,11 @@ def _run_as_transformers_does(
     head = model.get_output_embeddings()
     if not isinstance(head, torch.nn.Linear):
         raise NotPaged("its head is no linear layer")
-    with recorder.attending(), head.register_forward_hook(at_head):
+    with packed.attending(recorder), head.register_forward_hook(at_head):
         ids = tokens[None]
         logits = logits_of(call(model, ids, attention_mask=torch.ones_like(ids), use_cache=True))
     if not recorder.layers:
-        raise NotPaged("its code does not use transformers' attention interface")
+        raise NotPaged("its code predates transformers' attention interface, or has no attention")
     scale, top = float(logits[0, 0]) / _RAMP[0], float(logits[0, 1])
     cap = top if top < scale * _RAMP[1] / 2 else None
     if len(ramps) != 1 or not torch.allclose(
@@ -150,43 +157,55 @@ def _split(hf_class: type, hf_config: Any, plan: Plan, ranks: int) -> Plan:
     )
 
 
+def _shortened(hf_config: Any, keys: Iterable[str]) -> Any:
+    """A config in which these lengths are less than a probe's prompt."""
+    config = copy.deepcopy(hf_config)
+    for key in keys:
+        setattr(config.get_text_config(), key, 4)
+    return config
+
+
+def _scan_keys(hf_config: Any) -> list[str]:
+    """A state-space scan pads its input to a chunk, and takes memory for the square of that."""
+    settings = vars(hf_config.get_text_config())
+    return [key for key in ("chunk_size", "mamba_chunk_size") if settings.get(key)]
+
+
 def _way_to_step(hf_class: type, hf_config: Any) -> str:
     """The best way in which steps give what one forward over the whole sequence gives."""
-    tokens, others, fault = _LONGER, _LONGER[:3] + _LONGER[:2:-1], None
     for way in own_cache.WAYS:
         try:
             model = build_empty(hf_class, hf_config, "eager")
             with StandIn(model):
-                step = own_cache.Stepper(model, way)
-                whole = step(tokens, {}, len(tokens))[0]
-                if not alike(step(others, {}, len(others))[0][:3], whole[:3]):
-                    raise UnsupportedError(
-                        f"{hf_class.__name__} is not causal with this config: a token's logits "
-                        "depend on later tokens. Serve a decoder; some classes need is_decoder."
-                    )
-                if _steps_agree(step, whole, cached=way != "uncached"):
-                    return way
-            fault = RuntimeError("a token's logits depend on the length, or on earlier calls")
-        except UnsupportedError:
-            raise
+                _check_steps(own_cache.Stepper(model, way), cached=way != "uncached")
         except Exception as error:
             fault = error
+        else:
+            return way
+    if isinstance(fault, _NotCausal):
+        raise UnsupportedError(
+            f"{hf_class.__name__} is not causal with this config: a token's logits depend on what "
+            "follows it. Serve a decoder; some classes need is_decoder=true."
+        )
     raise UnsupportedError(
-        f"{hf_class.__name__} can't be run on token ids alone: {_brief(fault)}. Check that it "
-        "generates text with this release of transformers."
+        f"{hf_class.__name__} fails on token ids alone ({_brief(fault)}). Check that it generates "
+        "text with this transformers and torch, without vLLM."
     ) from fault
 
 
-def _steps_agree(step: own_cache.Stepper, whole: torch.Tensor, cached: bool) -> bool:
+def _check_steps(step: own_cache.Stepper, cached: bool) -> None:
+    whole = step(_LONGER, {}, len(_LONGER))[0]
+    if not alike(step(_LONGER[:3] + _LONGER[:2:-1], {}, len(_LONGER))[0][:3], whole[:3]):
+        raise _NotCausal
     cache: dict[str, Any] = {}
     for length in range(own_cache.SHORTEST, len(_LONGER) + 1):
         # A copy, as a fork gets; and another sequence in between, as in a batch.
         logits, cache = step(_LONGER[:length], copy.deepcopy(cache))
         if bool(cache) != cached or not alike(logits[0], whole[length - 1]):
-            return False
+            raise _NotCausal
         step(_TOKENS, {})
-    return True
 
 
-def _brief(error: BaseException | None) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+def _brief(error: Exception) -> str:
+    lines = str(error).strip().splitlines() or [""]
+    return f"{type(error).__name__}: {lines[0][:200]}"

@@ -30,6 +30,9 @@ def allocate(model: Any) -> None:
         return torch.empty(like.shape, dtype=torch.float32 if stays_wide else like.dtype)
 
     fill(model, empty)
+    for name, buffer in model.named_buffers():
+        if buffer.is_floating_point() and not wide.isdisjoint(name.split(".")):
+            buffer.data = buffer.float()
 
 
 @torch.no_grad()
