@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from vllm_hijack import Capability, patch
 
+_INITIALIZE = "vllm.model_executor.model_loader.loader._initialize_model"
+_ITS_SIGNATURE = "(model_config, load_config, lora_config, cache_config, ...)"
 
-@patch(
-    "registry.repairs",
-    "vllm.model_executor.model_loader.loader._initialize_model",
-    expect="(model_config, load_config, lora_config, cache_config, ...)",
-    needs=Capability.PORTABLE_RUNTIME,
-)
+
+def _configs(model_config: Any, load_config: Any, *_: Any, **__: Any) -> tuple[Any, Any]:
+    return model_config, load_config
+
+
+@patch("registry.repairs", _INITIALIZE, expect=_ITS_SIGNATURE)
 def repairs(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
     """Honour what a class silently ignores: rope scaling, biases, an untied head and the like."""
     from vllm_hijack.models.limits import family_of
@@ -34,12 +37,54 @@ def repairs(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
     return repaired(*args, **kwargs)
 
 
+@patch("registry.audit", _INITIALIZE, expect=_ITS_SIGNATURE)
+def audit(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+    """Refuse a parameter that no tensor filled, where vLLM would run on uninitialised memory.
+
+    For a class that was chosen by `model_type`, also refuse a tensor that it doesn't read.
+    """
+    from vllm_hijack.models.audit import audit_first_load
+    from vllm_hijack.models.resolve import route_of
+
+    model_config, load_config = _configs(*args, **kwargs)
+    model, route = wrapped(*args, **kwargs), route_of(model_config)
+    # Under these formats the first `load_weights` is a trainer's, and may be partial.
+    reads = load_config.load_format not in ("dummy", "sharded_state")
+    if reads and hasattr(model, "load_weights") and not route.hf_class:  # the backend has its own
+        audit_first_load(model, model_config, strict=route.kind == "model_type")
+    return model
+
+
+# After the audit, and so around it: the audit sees the names that the class does.
+@patch("registry.layouts", _INITIALIZE, expect=_ITS_SIGNATURE)
+def layouts(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+    """Load tensors that are named and stacked as transformers 5 holds them."""
+    from vllm_hijack.models.layouts import MODEL_TYPES, in_older_layout
+    from vllm_hijack.models.weights import load_through
+
+    model = wrapped(*args, **kwargs)
+    model_type = _configs(*args, **kwargs)[0].hf_config.model_type
+    if model_type in MODEL_TYPES and hasattr(model, "load_weights"):
+        load_through(model, partial(in_older_layout, model_type))
+    return model
+
+
 @patch(
-    "registry.limits",
-    "vllm.config.EngineConfig.__post_init__",
-    expect="(self)",
-    needs=Capability.PORTABLE_RUNTIME,
+    "registry.own_head",
+    "vllm.model_executor.model_loader.get_model",
+    expect="(*, model_config, load_config, ...)",
 )
+def own_head(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+    """Use a head that differs from the embedding, with a warning, though the config ties them."""
+    from vllm_hijack.models.heads import untie_if_different
+    from vllm_hijack.models.resolve import route_of
+
+    if not route_of(kwargs["model_config"]).hf_class:  # the backend unties as it loads
+        untie_if_different(kwargs["model_config"], kwargs["load_config"])
+    return wrapped(*args, **kwargs)
+
+
+@patch("registry.limits", "vllm.config.EngineConfig.__post_init__", expect="(self)")
 def limits(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:
     """Refuse by name a model's setting that its class would ignore and no repair covers."""
     from vllm_hijack.models.limits import check

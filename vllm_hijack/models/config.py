@@ -1,4 +1,7 @@
-"""The config normaliser: spell a checkpoint's config as vLLM's classes read it, in memory only."""
+"""The config normaliser: spell a checkpoint's config as vLLM's classes read it, in memory only.
+
+`spelling` has done its part by now, before the config's class was built.
+"""
 
 from __future__ import annotations
 
@@ -24,8 +27,11 @@ _UNGROUPED = {
 }
 
 
-def normalise(config: Any) -> Any:
-    """Mend `config` in place, with the language model's config inside it, and return it."""
+def normalise(config: Any, overrides: dict[str, Any]) -> Any:
+    """Mend `config` in place, with the language model's config inside it, and return it.
+
+    `overrides` are the engine's rope arguments, which vLLM sets on the outer config alone.
+    """
     if getattr(config, "architectures", None):
         config.architectures = [_ARCHITECTURES.get(name, name) for name in config.architectures]
     text: Any = getattr(config, "text_config", None)
@@ -33,6 +39,7 @@ def normalise(config: Any) -> Any:
         _default(text, "architectures", [name])
     for part in (text, config):
         if hasattr(part, "model_type"):
+            _override(part, overrides)
             _heads(part)
             _rope_scaling(part)
             if part.model_type in _BY_MODEL_TYPE:
@@ -43,6 +50,18 @@ def normalise(config: Any) -> Any:
 def _default(config: Any, key: str, value: Any) -> None:
     if getattr(config, key, None) is None:
         setattr(config, key, value)
+
+
+def _override(config: Any, overrides: dict[str, Any]) -> None:
+    if not overrides:
+        return
+    config.update(copy.deepcopy(overrides))
+    newer = getattr(config, "rope_parameters", None)
+    if isinstance(newer, dict) and "rope_theta" in newer:  # remote code may read this one
+        theta = overrides.get("rope_theta", newer["rope_theta"])
+        config.rope_parameters = {**newer, **overrides.get("rope_scaling", {}), "rope_theta": theta}
+    if config.model_type == "dbrx" and "rope_theta" in overrides:
+        config.attn_config.rope_theta = overrides["rope_theta"]
 
 
 def _heads(config: Any) -> None:
@@ -61,7 +80,7 @@ def _rope_scaling(config: Any) -> None:
         scaling.update(type="mrope", rope_type="mrope")
     elif kind == "default":
         config.rope_scaling = None
-    elif kind == "linear" and "factor" in scaling:
+    elif kind == "linear" and isinstance(scaling.get("factor"), int):
         scaling["factor"] = float(scaling["factor"])  # vLLM takes anything else for a list
     elif kind in ("yarn", "longrope") and hasattr(config, "max_position_embeddings"):
         key = "original_max_position_embeddings"

@@ -14,8 +14,9 @@ from typing import Any, Callable
 import torch
 from torch import nn
 
+from vllm_hijack.core.errors import UnsupportedError
 from vllm_hijack.models import layers, weights
-from vllm_hijack.models.rotary import kind_of, set_rotary
+from vllm_hijack.models.rotary import kind_of, set_rotary, stays_vllms
 from vllm_hijack.models.windows import layer_index
 
 from vllm.model_executor.layers.activation import get_act_fn
@@ -25,6 +26,7 @@ from vllm.model_executor.utils import set_weight_attrs
 
 # What each class asserts of its config. It is built as if that held, and repaired afterwards.
 _ASSERTED: dict[str, dict[str, Any]] = {
+    "bart": {"tie_word_embeddings": True},
     "commandr": {"tie_word_embeddings": True},
     "gemma": {"tie_word_embeddings": True},
     "gemma2": {"tie_word_embeddings": True},
@@ -57,7 +59,8 @@ def build_repaired(
     """Call `build`, and repair its model. `family` is the name of the class's module in vLLM."""
     config = model_config.hf_config
     pretence = _ASSERTED.get(family, {})
-    if kind_of(config) == "longrope":  # vLLM's table can't be built for part of a head
+    # vLLM's table can't be built for part of a head.
+    if kind_of(config) == "longrope" and not stays_vllms(model_config):
         pretence = {**pretence, "rope_scaling": None}
     with _pretending(config, pretence):
         model = build()
@@ -93,8 +96,8 @@ def _untied_head(build: Build) -> None:
 
 
 def _logits(model: Any, hidden_states: torch.Tensor, sampling_metadata: Any) -> torch.Tensor:
-    head = model.lm_head
-    return model.logits_processor(head, hidden_states, sampling_metadata, head.bias)
+    bias = getattr(model, "final_logits_bias", model.lm_head.bias)
+    return model.logits_processor(model.lm_head, hidden_states, sampling_metadata, bias)
 
 
 def _add_bias(layer: Any, size: int) -> None:
@@ -135,9 +138,16 @@ def _head_shapes(build: Build) -> None:
 
 def _bart(build: Build) -> None:
     model = build.model
-    _add_bias(model.lm_head, len(model.lm_head.weight))
+    if not build.config.tie_word_embeddings:
+        raise UnsupportedError(
+            "vLLM's bart class can't compute an lm_head.weight that is not the embedding. "
+            "Run this checkpoint with transformers."
+        )
+    # No parameter, since a checkpoint may leave it out.
+    model.register_buffer("final_logits_bias", torch.zeros(len(model.lm_head.weight)), False)
+    set_weight_attrs(model.final_logits_bias, {"output_dim": 0})
     model.compute_logits = partial(_logits, model)
-    weights.load_through(model, partial(weights.into_head_bias, model.lm_head))
+    weights.load_through(model, partial(weights.into_logits_bias, model))
 
 
 def _bloom(build: Build) -> None:
@@ -231,6 +241,8 @@ def _phimoe(build: Build) -> None:
         )
     if build.config.lm_head_bias:
         build.model.compute_logits = partial(_logits, build.model)
+    else:
+        build.model.lm_head.bias = None
 
 
 def _stablelm(build: Build) -> None:
@@ -266,6 +278,8 @@ _REPAIRS: dict[str, tuple[Callable[[Build], None], ...]] = {
     "gpt2": (_gpt2, _untied_head),
     "gpt_bigcode": (_gpt_bigcode, _untied_head),
     "gpt_j": (_tied_head,),
+    "jais": (_untied_head,),
+    "jamba": (_tied_head,),
     "mixtral": (_head_shapes,),
     "mpt": (_mpt, _untied_head),
     "olmo": (_head_shapes,),

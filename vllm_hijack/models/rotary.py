@@ -11,9 +11,14 @@ from typing import Any
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from vllm_hijack import Capability, layer
+from vllm_hijack.core.errors import UnsupportedError
+
 from vllm.model_executor.layers.rotary_embedding import (
+    DynamicNTKScalingRotaryEmbedding,
     LinearScalingRotaryEmbedding,
     Llama3RotaryEmbedding,
+    Phi3LongRoPEScaledRotaryEmbedding,
     RotaryEmbedding,
 )
 
@@ -37,11 +42,44 @@ def kind_of(config: Any) -> str | None:
     if config.model_type not in _MODEL_TYPES or not hasattr(config, "rope_theta"):
         return None
     scaling = getattr(config, "rope_scaling", None) or {}
+    if not {"attn_factor", "extrapolation_factor"}.isdisjoint(scaling):  # only vLLM reads these
+        return None
     kind = scaling.get("rope_type", scaling.get("type", "default"))
     return "longrope" if kind == "su" else kind
 
 
 def fixed_up_to(config: Any) -> float:
+    """The length past which this module's tables follow each sequence's length."""
+    return _original_context(config) if _follows_lengths() else float("inf")
+
+
+def stays_vllms(model_config: Any) -> bool:
+    """Whether frequencies that depend on the length are left to vLLM, whose runner is in use.
+
+    Following each sequence takes work on the host at every step, which a CUDA graph would skip.
+    """
+    config = model_config.hf_text_config
+    if _follows_lengths() or model_config.max_model_len <= _original_context(config):
+        return False
+    if config.model_type == "phi3" and getattr(config, "partial_rotary_factor", 1) != 1:
+        raise _too_long(model_config)
+    return True
+
+
+def _follows_lengths() -> bool:
+    return layer.active_profile().supports(Capability.PORTABLE_RUNTIME)
+
+
+def _too_long(model_config: Any) -> UnsupportedError:
+    config = model_config.hf_text_config
+    limit = _original_context(config)
+    return UnsupportedError(
+        f"On this profile, vLLM's class for {model_config.model} can't compute its "
+        f"{kind_of(config)} rope_scaling past {limit} tokens. Set max_model_len={limit}."
+    )
+
+
+def _original_context(config: Any) -> float:
     """The length past which the frequencies depend on how long a sequence is."""
     kind = kind_of(config)
     if kind == "longrope":
@@ -98,6 +136,10 @@ def set_rotary(model: torch.nn.Module, model_config: Any) -> None:
     if not owners or kind_of(config) not in ROPE_INIT_FUNCTIONS:
         return
     stock, head_size = owners[0].rotary_emb, model_config.get_head_size()
+    if stays_vllms(model_config):
+        if isinstance(stock, (DynamicNTKScalingRotaryEmbedding, Phi3LongRoPEScaledRotaryEmbedding)):
+            return
+        raise _too_long(model_config)
     width = int(head_size * getattr(config, "partial_rotary_factor", 1))
     if (
         _RIGHT.get(type(stock)) == kind_of(config)

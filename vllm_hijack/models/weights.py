@@ -7,8 +7,6 @@ from typing import Any, Callable
 
 import torch
 
-from vllm_hijack.core.errors import UnsupportedError
-
 Weights = Iterable[tuple[str, torch.Tensor]]
 _HEAD = "lm_head.weight"
 
@@ -32,25 +30,18 @@ def with_tied_head(weights: Weights) -> Iterator[tuple[str, torch.Tensor]]:
 
 def into_head(head: Any, weights: Weights) -> Iterator[tuple[str, torch.Tensor]]:
     """Fill the head here, for a class whose loader skips it."""
-    filled = False
     for name, tensor in weights:
         if name == _HEAD:
             head.weight_loader(head.weight, tensor)
-            filled = True
         else:
             yield name, tensor
-    if not filled:
-        raise UnsupportedError(
-            f"The checkpoint has no {_HEAD}, but its config says tie_word_embeddings=false. "
-            "Add the tensor, or set the key to true."
-        )
 
 
-def into_head_bias(head: Any, weights: Weights) -> Iterator[tuple[str, torch.Tensor]]:
-    """Fill the head's bias from BART's `final_logits_bias`, which vLLM's class doesn't know."""
+def into_logits_bias(model: Any, weights: Weights) -> Iterator[tuple[str, torch.Tensor]]:
+    """Fill BART's `final_logits_bias`, which vLLM's class doesn't know."""
     for name, tensor in weights:
         if name == "final_logits_bias":
-            head.weight_loader(head.bias, tensor.flatten())
+            model.lm_head.weight_loader(model.final_logits_bias, tensor.flatten())
         else:
             yield name, tensor
 
