@@ -14,11 +14,11 @@ from vllm_hijack.compat import registry
     expect="(model, trust_remote_code, ...)",
 )
 def native_classes(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-    """Read the configs of Qwen3 and Gemma 3 on a transformers that is older than they are."""
-    from vllm_hijack.models.native.configs import lent_to_transformers
+    """Read the configs of Qwen3 and Gemma 3, even on a transformers that is older than they are."""
+    from vllm_hijack.models.native.configs import lent_to_transformers, with_text_dtype
 
     with lent_to_transformers():
-        return wrapped(*args, **kwargs)
+        return with_text_dtype(wrapped(*args, **kwargs))
 
 
 @patch("config.native_prepare", "vllm.config.EngineConfig.__post_init__", expect="(self)")

@@ -52,7 +52,7 @@ class SelfAttention(nn.Module):
         self.q_size, self.kv_size = qkv.num_heads * size, qkv.num_kv_heads * size
         if spec.head_norms:
             self.q_norm, self.k_norm = spec.norm(size), spec.norm(size)
-        self.rotary_emb = layer.rope()
+        self.rotary_emb: Any = layer.rope()
         self.packed = active_profile().supports(Capability.PACKED_QK_ROTARY)
         self.attn = Attention(
             qkv.num_heads,

@@ -17,7 +17,7 @@ from vllm.attention.backends.flash_attn import FlashAttentionImpl
 
 class WindowedFlashAttention(FlashAttentionImpl):
     def __init__(self, full: FlashAttentionImpl, window: int) -> None:
-        vars(self).update(vars(full))
+        self.__dict__.update(vars(full))
         self.sliding_window = (window - 1, 0)  # tokens before the query, and after it
 
     def forward(
