@@ -46,7 +46,7 @@ setup(
         "vllm062": [
             "vllm==0.6.2",
             "transformers>=4.45,<5",  # 5 turns PyTorch off beside torch 2.4
-            "pyarrow<23",  # later ones refuse the numpy 1.x that vLLM pins
+            "pyarrow<21",  # later ones break the datasets that resolves here, then numpy 1.x
             "setuptools",  # triton imports it without declaring it
         ],
         "dev": [

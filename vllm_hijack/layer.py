@@ -17,7 +17,7 @@ from vllm_hijack.core.patcher import Patcher, PatchStatus
 from vllm_hijack.core.plan import Plan, make_plan
 from vllm_hijack.core.profile import Profile
 from vllm_hijack.core.profile_file import load_profile
-from vllm_hijack.core.settings import HANDOVER, PROFILE, SKIP, Settings, exported
+from vllm_hijack.core.settings import HANDOVER, PROFILE, SKIP, STRICT, Settings, exported, is_on
 
 
 @dataclass(frozen=True)
@@ -131,6 +131,7 @@ def handover() -> dict[str, str]:
     return {
         PROFILE: plan.profile.path,
         SKIP: ",".join(plan.skip),
+        STRICT: str(int(is_on(STRICT))),
         HANDOVER: json.dumps(asdict(plan.profile)),
     }
 

@@ -80,9 +80,12 @@ def no_orphans(original: Any) -> Any:
     """End a worker, or the API server's engine, when the process that started it is killed."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
+        import multiprocessing
+
         from vllm_hijack.runtime.processes import end_with_parent
 
-        end_with_parent()
+        if multiprocessing.parent_process():
+            end_with_parent()
         return original(*args, **kwargs)
 
     return run

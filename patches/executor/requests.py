@@ -4,21 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from vllm_hijack import Capability, layer, patch
-
-
-@patch(
-    "executor.check_request",
-    "vllm.engine.llm_engine.LLMEngine._add_processed_request",
-    expect="(self, request_id, processed_inputs, params, arrival_time, lora_request, ...)",
-)
-def check_request(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-    """Refuse on arrival a request that would fail inside a step, and take the engine with it."""
-    from vllm_hijack.runtime import features
-
-    given = {**dict(zip(("id", "inputs", "params", "time", "lora_request"), args)), **kwargs}
-    features.check_request(instance, given["params"], given["lora_request"], layer.active_profile())
-    return wrapped(*args, **kwargs)
+from vllm_hijack import Capability, patch
 
 
 @patch(

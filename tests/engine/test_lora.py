@@ -45,7 +45,7 @@ def run_all(model, adapters, dora):
             assert [c.tokens for c in again] == [c.tokens for c in results["together"][0]]
 
     checks = {
-        "executor.check_request": lambda: outcome(refuse(model, adapters[0], dora)[1]),
+        "serving.arrival": lambda: outcome(refuse(model, adapters[0], dora)[1]),
         "executor.lora_kernels": agrees,
         "executor.lora_prefixes": lambda: agrees(**ENGINES["v2 prefix"]),
         "executor.lora_scales": agrees,
@@ -86,7 +86,7 @@ def test_what_is_more_than_lora_is_refused_by_name_and_the_engine_goes_on(result
 @pytest.mark.parametrize(
     "patch",
     [
-        "executor.check_request",
+        "serving.arrival",
         "executor.lora_kernels",
         "executor.lora_prefixes",
         "executor.lora_scales",

@@ -11,6 +11,7 @@ import pytest
 from support.adapters import requests_for, save_adapter
 from support.cluster import free_port, is_gone, started, wait_until
 from support.engines import (
+    GPT2,
     PROMPTS,
     attempt,
     complete,
@@ -277,14 +278,13 @@ def test_the_api_servers_engine_and_its_worker_are_patched_and_end_with_it(model
     (tmp_path / "mine.toml").write_text('extends = "cpu"')
     port, log = free_port(), tmp_path / "server.log"
     command = (
-        f"-m vllm.entrypoints.openai.api_server --model {model} --skip-tokenizer-init "
+        f"-m vllm.entrypoints.openai.api_server --model {model} --tokenizer {GPT2} "
         f"--host 127.0.0.1 --port {port} --tensor-parallel-size 2"
     )
     env = {"VLLM_HIJACK_PROFILE": "mine.toml", "VLLM_HIJACK_SKIP": skip, "PYTHONPATH": str(TESTS)}
     with started(sys.executable, *command.split(), env=env, log=log) as server:
-        wait_until(lambda: "startup complete" in log.read_text() or server.poll(), 180)
+        wait_until(lambda: "running on" in log.read_text() or server.poll(), 180)
         assert "with the profile mine" in log.read_text(), log.read_text()
-        wait_until(lambda: "running on" in log.read_text())
         assert requests.get(f"http://127.0.0.1:{port}/health", timeout=60).status_code == 200
         family = [child.pid for child in psutil.Process(server.pid).children(recursive=True)]
         assert len(family) >= 2

@@ -39,14 +39,19 @@ def add_vendor(site, supersedes):
 def test_on_real_vllm_every_patch_fits():
     planned = report("plan")
     assert (planned["profile"], planned["problems"]) == ("cpu", [])
-    assert selected(planned) == set(reasons(planned))
+    assert [patch["reason"] for patch in planned["patches"] if patch["mismatch"]] == []
 
 
 @pytest.mark.parametrize("profile", ["cuda", "stock"])
 def test_vllms_own_devices_keep_their_kernels_and_executor(profile):
     planned = report("plan", env={"VLLM_HIJACK_PROFILE": profile})
     assert planned["profile"] == profile
-    assert selected(planned) == {"config.dtype", "config.features", "platform.device"}
+    assert {"platform.device", "registry.resolve", "serving.api_key"} <= selected(planned)
+    assert not selected(planned) & {"attention.backend", "attention.packed_qkv", "executor.select"}
+    kernels = ("vllm.model_executor.custom_op", "vllm.worker.worker.", "vllm.distributed")
+    kernels += ("vllm.model_executor.layers.fused_moe", "vllm.lora.punica", "vllm._custom_ops")
+    patched = [target for p in planned["patches"] if p["selected"] for target in p["targets"]]
+    assert [target for target in patched if target.startswith(kernels)] == []
 
 
 def test_plan_as_a_table_with_skip_and_off():
@@ -64,7 +69,7 @@ def test_in_a_fork_an_optimisation_steps_aside_and_the_rest_applies(tmp_path):
     )
     add_fork(tmp_path, [edit])
     planned = report("plan", path=[tmp_path])
-    assert set(reasons(planned)) - selected(planned) == {"attention.packed_qkv"}
+    assert selected(report("plan")) - selected(planned) == {"attention.packed_qkv"}
     done = python("import vllm_hijack; vllm_hijack.status()", path=[tmp_path])
     assert "attention.packed_qkv steps aside" in done.stderr
 
@@ -153,7 +158,7 @@ def test_doctor_passes_here():
     [
         ("transformers", "5.27.0", 1, "pip install 'transformers>=4.45,<5'"),
         ("transformers", "4.40.0.dev0", 1, "pip install 'transformers>=4.45,<5'"),
-        ("pyarrow", "27.0.0", 0, "pip install 'pyarrow<23'"),
+        ("pyarrow", "27.0.0", 0, "pip install 'pyarrow<21'"),
         ("pyairports", "0.0.1", 0, "pip uninstall pyairports"),
     ],
 )

@@ -16,10 +16,12 @@ TARGETS = """
 import importlib, inspect
 from vllm_hijack.core.packs import load_packs
 from vllm_hijack.core.source import Sources
+from vllm_hijack.core.settings import Settings
+from vllm_hijack.layer import plan_for
 
 def targets():
     sources, found = Sources(), {}
-    for target in (t for patch in load_packs().patches for t in patch.targets):
+    for target in (t for d in plan_for(Settings(), load_packs()).selected for t in d.patch.targets):
         definition = sources.find(target)
         thing = importlib.import_module(definition.module)
         for name in definition.attributes:

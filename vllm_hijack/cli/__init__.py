@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from vllm_hijack.cli import doctor, plan, profiles, run
+from vllm_hijack.cli import doctor, plan, profiles, run, serve
 from vllm_hijack.cli.output import print_json
 from vllm_hijack.core.errors import HijackError
 
@@ -19,12 +19,20 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="vllm-hijack", description="Patches and hardware profiles for an unmodified vLLM."
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (doctor, plan, profiles, run):
+    for command in (doctor, plan, profiles, run, serve):
         name = command.__name__.rpartition(".")[2]
-        options = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
+        # All that `serve` doesn't know is vLLM's, --help included.
+        own = command is not serve
+        options = commands.add_parser(
+            name, help=command.__doc__, description=command.__doc__, add_help=own, allow_abbrev=own
+        )
         command.add_options(options)
         options.set_defaults(run=command.run)
-    arguments = parser.parse_args(argv)
+    arguments, unknown = parser.parse_known_args(argv)
+    if hasattr(arguments, "passed_on"):
+        arguments.passed_on = unknown
+    elif unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a profile's text, in an ASCII locale
     try:

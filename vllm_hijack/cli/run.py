@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+from typing import NoReturn
 
 from vllm_hijack.cli import options
 from vllm_hijack.core.errors import HijackError, PatchError
@@ -21,6 +22,11 @@ def run(arguments: argparse.Namespace) -> int:
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not command:
         raise HijackError("Name a command, as in: vllm-hijack run -- python app.py")
+    become(command, arguments)
+
+
+def become(command: list[str], arguments: argparse.Namespace) -> NoReturn:
+    """Replace this process with the command, so that signals and the exit status are its own."""
     settings, choice = options.settings(arguments), "off"
     if settings.profile != "off":
         # A mistake is reported now, in one line, and not later in the command's traceback.

@@ -57,8 +57,8 @@ def findings() -> Iterator[Finding]:
         yield Finding("triton imports setuptools, which is missing", "pip install setuptools", True)
     if is_at("pyarrow", ">=23") and is_at("numpy", "<2"):
         yield Finding(
-            f"{named('pyarrow')} may refuse numpy 1.x, and then outlines can't be imported",
-            "pip install 'pyarrow<23'",
+            f"{named('pyarrow')} may refuse the numpy 1.x that vLLM pins",
+            "pip install 'pyarrow<21'",
             False,
         )
     if version("pyairports") and not importlib.util.find_spec("pyairports"):
@@ -66,12 +66,5 @@ def findings() -> Iterator[Finding]:
             f"{named('pyairports')} is an unrelated placeholder, whose top-level `tests` and "
             "`sample` packages may hide yours",
             "pip uninstall pyairports",
-            False,
-        )
-    if is_at("lm-format-enforcer", "==0.10.6") and is_at("transformers", ">=4.49"):
-        yield Finding(
-            f"{named('lm-format-enforcer')} imports LogitsWarper, which {named('transformers')} "
-            "lacks, so guided decoding on it fails",
-            "pip install 'transformers>=4.45,<4.49'",
             False,
         )

@@ -10,8 +10,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from vllm_hijack.core.errors import HijackError, shorten
+
 PROFILE = "VLLM_HIJACK_PROFILE"
 SKIP = "VLLM_HIJACK_SKIP"
+STRICT = "VLLM_HIJACK_STRICT"
+GENERATION_CONFIG = "VLLM_HIJACK_GENERATION_CONFIG"
 #: Internal: a driver's whole profile as JSON, for workers that may not have its file.
 HANDOVER = "VLLM_HIJACK_HANDOVER"
 
@@ -33,6 +37,13 @@ class Settings:
         return cls(
             profile, tuple(skip), handed_over if handed_over.get("path") == profile else None
         )
+
+
+def is_on(switch: str) -> bool:
+    value = _unquoted(os.environ.get(switch, "")).lower()
+    if value not in ("", "0", "false", "no", "off", "1", "true", "yes", "on"):
+        raise HijackError(f"{switch} must be 1 or 0, not {shorten(value)}.")
+    return value in ("1", "true", "yes", "on")
 
 
 def _unquoted(value: str) -> str:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from typing import Any
 
 from vllm_hijack.core.capability import Capability
 from vllm_hijack.core.errors import UnsupportedError
 from vllm_hijack.core.profile import Profile
-from vllm_hijack.runtime import adapters
 
 # By the config key that turns such layers on.
 _LAYERS = {
@@ -44,26 +42,6 @@ def check(config: Any, profile: Profile) -> None:
             f"The profile {profile.name} can't run this engine: {'; '.join(refusals)}. Go without "
             "that, or choose a profile that has it (`vllm-hijack profiles`)."
         )
-
-
-def check_request(engine: Any, params: Any, lora_request: Any, profile: Profile) -> None:
-    """Raise UnsupportedError if this engine can't run the request."""
-    if getattr(params, "best_of", 1) > 1:
-        several = "n or best_of above 1, as in beam search,"
-        if engine.speculative_config:
-            raise UnsupportedError(f"{several} can't be speculated on. Send separate requests.")
-        if not profile.supports(Capability.SWAP):
-            raise UnsupportedError(
-                f"{several} is preempted by swap, which the profile {profile.name} lacks. Send "
-                "separate requests."
-            )
-    if lora_request and engine.speculative_config:
-        raise UnsupportedError(
-            "vLLM's speculation would score this request without its LoRA adapter. Start the "
-            "engine without speculative_model."
-        )
-    if lora_request and os.path.isdir(lora_request.lora_path):
-        adapters.read_config(lora_request.lora_path)
 
 
 def _models(config: Any) -> list[Any]:

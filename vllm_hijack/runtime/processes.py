@@ -45,14 +45,11 @@ def call_roll(run_workers: Callable[[str], list[dict[str, Any]]]) -> None:
 
 def end_with_parent() -> None:
     """End this process when its parent has ended, even if that was by SIGKILL."""
-    parent = multiprocessing.parent_process()
-    if parent is None:
-        return
+    parent, first = multiprocessing.parent_process(), os.getppid()
 
     def watch() -> None:
         # is_alive alone would not do: whatever the parent forked later keeps its pipe open.
-        first = os.getppid()
-        while os.getppid() == first and parent.is_alive():
+        while os.getppid() == first and (parent is None or parent.is_alive()):
             time.sleep(0.5)
         os._exit(1)
 

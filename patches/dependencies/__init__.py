@@ -1,0 +1,1 @@
+"""Packages that have drifted since vLLM was released."""

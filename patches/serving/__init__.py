@@ -1,0 +1,1 @@
+"""The OpenAI server, and what keeps one request from hurting another."""

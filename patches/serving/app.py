@@ -1,0 +1,71 @@
+"""The server's HTTP side."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from vllm_hijack import patch
+
+_BUILD_APP = "vllm.entrypoints.openai.api_server.build_app"
+
+
+@patch("serving.api_key", _BUILD_APP, expect="(args)", required=True)
+def api_key(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+    """Decide on the API key by the route, in constant time.
+
+    vLLM goes by the URL, so behind `--root-path`, or with a crafted Host header, any key passes.
+    """
+    from vllm_hijack.runtime.serving.api_key import install
+
+    from vllm import envs
+
+    app = wrapped(*args, **kwargs)
+    if key := envs.VLLM_API_KEY or (args[0] if args else kwargs["args"]).api_key:
+        install(app, key)
+    return app
+
+
+@patch("serving.gate", _BUILD_APP, expect="(args)")
+def gate(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+    """Take today's clients' fields, and answer a malformed or oversized request with a 4xx."""
+    from vllm_hijack.runtime.serving.gate import install
+
+    app = wrapped(*args, **kwargs)
+    install(app)
+    return app
+
+
+@patch(
+    "serving.guides",
+    "vllm.model_executor.guided_decoding.get_guided_decoding_logits_processor",
+    expect="async (guided_decoding_backend, request, tokenizer)",
+)
+def guides(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+    """Compile a guide in another process, within a time limit. A plain request needs no backend."""
+    from vllm_hijack.runtime.serving import guided
+
+    async def build(guided_decoding_backend: str, request: Any, tokenizer: Any) -> Any:
+        field = guided.guide_of(request)
+        if field is None:
+            return None
+        return await guided.COMPILER.compile(field, guided_decoding_backend, request, tokenizer)
+
+    return build(*args, **kwargs)
+
+
+@patch(
+    "serving.release_port",
+    "vllm.executor.multiproc_worker_utils._run_worker_process",
+    how="decorate",
+    expect="(worker_factory, ...)",
+)
+def release_port(original: Any) -> Any:
+    """Let the server bind its port. A worker forked while it was reserved would hold it."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        from vllm_hijack.runtime.serving.ports import release_reserved_ports
+
+        release_reserved_ports()
+        return original(*args, **kwargs)
+
+    return run

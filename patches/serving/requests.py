@@ -1,0 +1,108 @@
+"""One request can't hurt another."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+from vllm_hijack import patch
+
+_ENGINE = "vllm.engine.llm_engine.LLMEngine"
+_SERVING = "vllm.entrypoints.openai.serving_engine.OpenAIServing"
+
+
+def _by_name(wrapped: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    return dict(inspect.signature(wrapped).bind(*args, **kwargs).arguments)
+
+
+@patch(
+    "serving.arrival",
+    (
+        "vllm.config.EngineConfig.__post_init__",
+        f"{_ENGINE}._add_processed_request",
+        f"{_SERVING}._log_inputs",
+        f"{_SERVING}._normalize_prompt_tokens_to_input",
+    ),
+    expect=(
+        "(self)",
+        "(self, request_id, processed_inputs, params, arrival_time, lora_request, ...)",
+        "(self, request_id, inputs, params, lora_request, ...)",
+        "(self, request, tokenizer, prompt_ids, ...)",
+    ),
+)
+def arrival(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+    """Refuse on arrival a request that would hang or end the engine.
+
+    The server checks as well as the engine, since a stream has said 200 by the time that does.
+    """
+    from vllm_hijack.runtime import arrival
+
+    given = _by_name(wrapped, args, kwargs)
+    if "prompt_ids" in given:  # the tokenizer is about to decode them
+        arrival.check_ids("The prompt", given["prompt_ids"], 2**31)
+    elif not given:
+        instance.model_config.hijack_limits = arrival.Limits.of(instance)
+    elif given["params"] is not None:
+        inputs = given.get("processed_inputs") or given["inputs"]
+        ids = [*inputs["prompt_token_ids"], *(inputs.get("encoder_prompt_token_ids") or ())]
+        arrival.check(instance.model_config, ids, given["params"], given["lora_request"])
+    return wrapped(*args, **kwargs)
+
+
+@patch(
+    "serving.whole_batch",
+    "vllm.entrypoints.llm.LLM._validate_and_add_requests",
+    expect="(self, inputs, ...)",
+)
+def whole_batch(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:
+    """If a prompt is refused, withdraw those before it. They would join the next call's results."""
+    first = instance.request_counter.counter
+    try:
+        wrapped(*args, **kwargs)
+    except BaseException:
+        instance.llm_engine.abort_request(
+            list(map(str, range(first, instance.request_counter.counter)))
+        )
+        raise
+
+
+@patch(
+    "serving.guard_processors",
+    (
+        f"{_ENGINE}._create_sequence_group_with_sampling",
+        "vllm.engine.output_processor.stop_checker.StopChecker.maybe_stop_sequence",
+        "vllm.engine.async_llm_engine.AsyncLLMEngine.generate",
+        "vllm.engine.multiprocessing.client.MQLLMEngineClient.generate",
+    ),
+    how="decorate",
+    expect=(
+        "(self, request_id, seq, ...)",
+        "(self, seq, new_char_count, sampling_params, ...)",
+        "async (self, inputs, sampling_params, ...)",
+        "(self, inputs, sampling_params, ...)",
+    ),
+)
+def guard_processors(original: Any) -> Any:
+    """Fail only the request whose logits processor raises. In vLLM the engine dies."""
+    from vllm_hijack.runtime.serving import guard
+
+    def create_group(self: Any, request_id: str, seq: Any, *args: Any, **kwargs: Any) -> Any:
+        group = original(self, request_id, seq, *args, **kwargs)
+        params = group.sampling_params
+        # Where another process samples, the engine would never hear of the failure.
+        local = self.parallel_config.pipeline_parallel_size == 1
+        if params.logits_processors and local and not self.scheduler_config.send_delta_data:
+            params.logits_processors = [guard.Guard(params.logits_processors, seq.eos_token_id)]
+        return group
+
+    def maybe_stop(
+        self: Any, seq: Any, new_char_count: int, sampling_params: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        if not guard.stop_if_failed(seq, new_char_count, sampling_params):
+            original(self, seq, new_char_count, sampling_params, *args, **kwargs)
+
+    def generate(*args: Any, **kwargs: Any) -> Any:
+        return guard.raising_failures(original(*args, **kwargs))
+
+    by_name = {"maybe_stop_sequence": maybe_stop, "generate": generate}
+    return by_name.get(original.__name__, create_group)

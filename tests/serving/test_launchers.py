@@ -1,0 +1,93 @@
+"""Other ways to start the server, and what it does when its engine is slow or dead."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import requests
+
+from support.checkpoints import edit_json
+from support.cluster import wait_until
+from support.installs import add_pack
+from support.server import serving
+
+ROOT = ("--root-path", "/llm")
+IN_PROCESS = "--disable-frontend-multiprocessing"
+# The prompt's first token tells a step what to do.
+SLOW, FATAL, STUCK = 101, 102, 103
+TRICKS = f'''
+class Unloadable(Exception):
+    def __init__(self, cause, mend):
+        super().__init__(cause)
+
+@patch("tricks.step", "vllm.engine.llm_engine.LLMEngine.step", expect="(self)")
+def step(wrapped, engine, args, kwargs):
+    """Misbehave when asked to."""
+    import time
+    asked = [group.prompt_token_ids[0] for group in engine.scheduler[0].waiting]
+    if {FATAL} in asked:
+        raise Unloadable("no", "none")
+    time.sleep(8 * ({SLOW} in asked) + 600 * ({STUCK} in asked))
+    return wrapped()
+'''
+# vLLM then takes a step of 6 s for a dead engine.
+IMPATIENT = {"VLLM_RPC_TIMEOUT": "2000", "VLLM_KEEP_ALIVE_ON_ENGINE_DEATH": "1"}
+
+
+def test_dash_m_with_two_workers_in_process_strict_and_with_the_checkpoints_defaults(
+    model, tmp_path
+):
+    model = edit_json(shutil.copytree(model, tmp_path / "m"), "generation_config.json", top_k=1)
+    env = {"VLLM_HIJACK_STRICT": "1", "VLLM_HIJACK_GENERATION_CONFIG": "1"}
+    options = (*ROOT, IN_PROCESS, "--tensor-parallel-size", "2")
+    with serving(model, tmp_path, *options, launcher="python -m", env=env) as server:
+        assert server.complete("wrong").status_code == 401
+
+        def text(**fields):
+            return server.complete(**fields).json()["choices"][0]["text"]
+
+        assert text() == text(temperature=1, seed=1) != text(temperature=1, seed=1, top_k=-1)
+        assert "VLLM_HIJACK_STRICT" in server.chat(chat_template="x").json()["message"]
+        assert server.chat().status_code == 200
+
+
+def test_vllm_serve_outlives_a_long_step_and_fails_cleanly_on_an_error(model, tmp_path):
+    env = {**IMPATIENT, "PYTHONPATH": str(add_pack(tmp_path / "site", "tricks", TRICKS))}
+    with serving(model, tmp_path, *ROOT, launcher="vllm serve", env=env) as server:
+        assert server.complete("wrong").status_code == 401
+        assert server.complete(prompt=[SLOW]).status_code == 200
+        assert server.get("/health").status_code == 200
+        assert server.complete(prompt=[FATAL]).status_code == 500
+        assert server.get("/health").status_code == 500
+
+
+def test_a_killed_engine_fails_health_and_its_open_requests(model, tmp_path):
+    env = {**IMPATIENT, "PYTHONPATH": str(add_pack(tmp_path / "site", "tricks", TRICKS))}
+    with serving(model, tmp_path, env=env) as server, ThreadPoolExecutor() as pool:
+        waiting = pool.submit(server.complete, prompt=[STUCK])
+        wait_until(lambda: "Added request" in server.log.read_text())
+        for child in server.process.children():
+            child.kill()
+        assert waiting.result().status_code == 500
+        assert server.get("/health").status_code == 500
+
+
+def test_without_the_patches_each_fault_is_back(model, tmp_path):
+    skipped = ["api_key", "gate", "long_steps", "arrival"]
+    env = {**IMPATIENT, "PYTHONPATH": str(add_pack(tmp_path / "site", "tricks", TRICKS))}
+    env["VLLM_HIJACK_SKIP"] = ",".join(f"serving.{name}" for name in skipped)
+    with serving(model, tmp_path, *ROOT, env=env) as server:
+        assert server.complete("wrong").status_code == 200
+        assert server.chat(max_completion_tokens=2).status_code == 400
+        assert server.complete(prompt=[-1]).status_code == 500
+        server.complete(prompt=[SLOW])
+        assert server.get("/health").status_code == 500
+
+
+def test_without_its_patch_an_unloadable_error_hangs_the_request(model, tmp_path):
+    env = {**IMPATIENT, "PYTHONPATH": str(add_pack(tmp_path / "site", "tricks", TRICKS))}
+    env["VLLM_HIJACK_SKIP"] = "serving.fail_open_requests"
+    with serving(model, tmp_path, env=env) as server, pytest.raises(requests.Timeout):
+        server.post("/v1/completions", {"model": "m", "prompt": [FATAL]}, timeout=6)
+    assert "Unloadable" in Path(server.log).read_text()

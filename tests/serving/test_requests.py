@@ -1,0 +1,251 @@
+"""One server, the real `openai` client, and every kind of request that goes wrong."""
+
+import http.client
+import json
+import re
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pydantic
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from support.server import KEY, VOCABULARY, serving
+
+HELLO = [{"role": "user", "content": "Hi"}]
+SCHEMA = {
+    "type": "object",
+    "properties": {"unit": {"type": "string", "enum": ["C", "F"]}},
+    "required": ["unit"],
+}
+TOOL = {"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}
+BACKENDS = ["outlines", "lm-format-enforcer"]
+# Random weights would as soon write blanks for ever, where a guide allows them.
+TERSE = {"guided_whitespace_pattern": ""}
+
+
+@pytest.fixture(scope="module")
+def server(model, tmp_path_factory):
+    options = ("--max-num-seqs", "8", "--root-path", "/llm")
+    env = {"VLLM_HIJACK_GUIDE_SECONDS": "15"}
+    with serving(model, tmp_path_factory.mktemp("server"), *options, env=env) as running:
+        running.answer = running.complete().json()["choices"][0]["text"]
+        yield running
+
+
+@pytest.fixture(autouse=True)
+def _the_server_is_unhurt(server):
+    yield
+    assert server.complete().json()["choices"][0]["text"] == server.answer
+
+
+@pytest.fixture
+def client(server):
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY, max_retries=0)
+
+
+def chat(client, messages=HELLO, **fields):
+    fields = {"temperature": 0, "max_completion_tokens": 5, **fields}
+    return client.chat.completions.create(model="m", messages=messages, **fields)
+
+
+def test_a_plain_request_loads_no_guided_decoding_package(server):
+    assert server.chat().status_code == 200
+    for process in (server.process, *server.process.children(recursive=True)):
+        assert not [m.path for m in process.memory_maps() if "numba" in m.path]
+
+
+@pytest.mark.parametrize(
+    "route", ["/v1/completions", "/llm/v1/completions", "/llm/%761/completions"]
+)
+@pytest.mark.parametrize("host", [{}, {"Host": "127.0.0.1/health?"}])
+def test_the_key_is_decided_on_the_route(server, route, host):
+    for key, status in [(KEY, 200), ("wrong", 401), ("", 401), ("\u00e9", 401)]:
+        assert server.complete(key, route, host).status_code == status
+    assert server.get("/health").status_code == 200
+
+
+def test_chat_completions_and_streaming_with_usage(client):
+    whole = chat(client, store=False, metadata={"a": "b"}, service_tier="auto", audio=None)
+    assert whole.usage.completion_tokens == 5
+    *parts, last = chat(client, stream=True, stream_options={"include_usage": True})
+    text = "".join(part.choices[0].delta.content or "" for part in parts)
+    assert (text, last.usage) == (whole.choices[0].message.content, whole.usage)
+    completion = client.completions.create(model="m", prompt=["a", "b"], n=2, max_tokens=3)
+    assert len(completion.choices) == 4
+
+
+def test_the_developer_role_is_the_system_role(client):
+    def ask(role):
+        reply = chat(client, [{"role": role, "content": "Be brief."}, *HELLO])
+        return reply.choices[0].message.content, reply.usage
+
+    assert ask("developer") == ask("system")
+
+
+def test_a_response_format_with_a_schema(client):
+    class Answer(pydantic.BaseModel):
+        sure: bool
+
+    reply = client.chat.completions.parse(
+        model="m", messages=HELLO, response_format=Answer, temperature=0, extra_body=TERSE
+    )
+    assert isinstance(reply.choices[0].message.parsed, Answer)
+
+
+@pytest.mark.parametrize(
+    "choice", ["required", {"type": "function", "function": {"name": "weather"}}]
+)
+def test_a_tool_is_called_and_its_result_sent_back(client, choice):
+    strict = {**TOOL, "function": {**TOOL["function"], "strict": True}}
+    reply = chat(
+        client, tools=[strict], tool_choice=choice, max_completion_tokens=40, extra_body=TERSE
+    )
+    message = reply.choices[0].message
+    [call] = message.tool_calls
+    assert json.loads(call.function.arguments)["unit"] in "CF"
+    result = {"role": "tool", "tool_call_id": call.id, "content": "20"}
+    after = chat(client, [*HELLO, message.model_dump(), result], tools=[TOOL], tool_choice="none")
+    assert not after.choices[0].message.tool_calls
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_guides(server, backend):
+    def text(**guide):
+        reply = server.complete(guided_decoding_backend=backend, max_tokens=100, **guide, **TERSE)
+        assert reply.status_code == 200, reply.text
+        return reply.json()["choices"][0]["text"]
+
+    assert re.fullmatch(r"\d{3}-[ab]", text(guided_regex=r"\d{3}-[ab]"))
+    assert text(guided_choice=["yes (1)", "no"]) in ("yes (1)", "no")
+    assert json.loads(text(guided_json=SCHEMA))["unit"] in "CF"
+    assert server.complete(guided_decoding_backend=backend, guided_regex="(a").status_code == 400
+
+
+def test_a_grammar_and_the_bound_on_the_cache(server):
+    reply = server.complete(guided_grammar='start: "x" ("y" | "z")', max_tokens=10)
+    assert reply.json()["choices"][0]["text"] in ("xy", "xz")
+    cache = sqlite3.connect(server.log.with_name("outlines") / "cache.db")
+    kept = dict(cache.execute("SELECT key, value FROM Settings"))
+    assert (kept["eviction_policy"], kept["size_limit"]) == ("least-recently-stored", 2**30)
+
+
+def nested(depth):
+    return json.loads('{"items":' * depth + "{}" + "}" * depth)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"n": 9, "temperature": 1}, "max_num_seqs=8"),
+        ({"prompt": [5, -1]}, "token id -1"),
+        ({"prompt": [[VOCABULARY]]}, f"token id {VOCABULARY}"),
+        ({"prompt": [2**70]}, "token id"),
+        ({"stop_token_ids": [10**6], "min_tokens": 2}, "stop_token_ids"),
+        ({"temperature": 1e300}, "temperature"),
+        ({"logprobs": 1000}, "max_logprobs"),
+        ({"logprobs": "many"}, "logprobs"),
+        ({"guided_regex": "(a"}, "guided_regex"),
+        ({"guided_grammar": "start: nothing"}, "guided_grammar"),
+        ({"guided_json": '{"$ref": "#"}'}, "guided_json"),
+        ({"guided_json": nested(101)}, "100 levels"),
+        ({"guided_json": json.dumps(nested(101))}, "100 levels"),
+        ({"guided_regex": "a", "guided_grammar": 'start: "a"'}, "can't both"),
+        ({"response_format": {"type": "json_schema"}}, "json_schema.schema"),
+    ],
+)
+def test_a_bad_completion_gets_a_400_by_name(server, fields, named, stream):
+    reply = server.complete(stream=stream, **fields)
+    assert reply.status_code == 400
+    assert named in reply.json()["message"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"modalities": ["audio"]}, "modalities"),
+        ({"tools": [TOOL, TOOL], "tool_choice": "required"}, "exactly one tool"),
+        ({"tools": [{"function": {"name": "a", "strict": True}}]}, "strict"),
+        ({"tools": [TOOL], "tool_choice": {}}, "tool_choice"),
+        ({"chat_template_kwargs": {"tokenize": True}}, "tokenize"),
+    ],
+)
+def test_a_field_that_would_change_the_answer_is_refused_by_name(server, fields, named):
+    reply = server.chat(**fields)
+    assert reply.status_code == 400
+    assert named in reply.json()["message"]
+
+
+@pytest.mark.parametrize(
+    "raw",
+    [b"", b"[]", b"{", b"\xff", b"[" * 10**5, b'{"prompt": "\\ud800"}', b'{"top_p": NaN}'],
+    ids=lambda raw: repr(raw[:20]),
+)
+@pytest.mark.parametrize("route", ["/v1/completions", "/tokenize"])
+def test_a_malformed_body_gets_a_400(server, route, raw):
+    assert server.post(route, data=raw).status_code == 400
+
+
+def test_the_other_routes_check_token_ids(server):
+    assert server.post("/detokenize", {"model": "m", "tokens": [-1]}).status_code == 400
+
+
+def test_an_oversized_body_is_refused_before_it_is_read(server):
+    connection = http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=60)
+    headers = {"Content-Length": str(2**30), "Authorization": f"Bearer {KEY}"}
+    connection.request("POST", "/v1/completions", headers=headers)
+    assert connection.getresponse().status == 413
+
+
+SMALL = st.integers(-2, 12)
+ANYTHING = st.recursive(
+    st.none()
+    | st.booleans()
+    | SMALL
+    | st.integers()
+    | st.floats(-1e40, 1e40)
+    | st.text(max_size=4),
+    lambda inner: (
+        st.lists(inner, max_size=2) | st.dictionaries(st.text("12a", max_size=2), inner, max_size=2)
+    ),
+    max_leaves=3,
+)
+PLAUSIBLE = {
+    **dict.fromkeys(["n", "best_of", "top_k", "min_tokens", "max_tokens", "seed"], SMALL),
+    **dict.fromkeys(
+        ["logprobs", "prompt_logprobs", "top_logprobs", "truncate_prompt_tokens"], SMALL
+    ),
+    **dict.fromkeys(["temperature", "top_p", "min_p", "repetition_penalty"], st.floats(0, 2)),
+    **dict.fromkeys(["presence_penalty", "frequency_penalty", "length_penalty"], st.floats(-2, 2)),
+    **dict.fromkeys(["stream", "echo", "ignore_eos", "use_beam_search"], st.booleans()),
+    **dict.fromkeys(["prompt", "stop_token_ids", "allowed_token_ids"], st.lists(SMALL, max_size=3)),
+    **dict.fromkeys(["stop", "messages", "tools", "tool_choice", "stream_options"], ANYTHING),
+    "logit_bias": st.dictionaries(SMALL.map(str), st.floats(-200, 200), max_size=2),
+}
+FIELD = st.sampled_from(sorted(PLAUSIBLE)).flatmap(
+    lambda name: st.tuples(st.just(name), st.one_of(*[PLAUSIBLE[name]] * 2, ANYTHING))
+)
+
+
+@settings(max_examples=400)
+@given(st.lists(FIELD, max_size=4).map(dict), st.booleans())
+def test_no_request_gets_a_5xx(server, fields, as_chat):
+    fields = {**fields, "max_tokens": fields.get("max_tokens") or 3}
+    reply = server.chat(**fields) if as_chat else server.complete(**{"temperature": 1, **fields})
+    assert reply.status_code in (200, 400), server.log.read_text()[-1500:]
+    if reply.text.startswith("data:"):
+        assert reply.text.rstrip().endswith("[DONE]")
+
+
+def test_a_guide_that_takes_too_long_is_stopped_and_holds_up_no_one(server):
+    with ThreadPoolExecutor() as pool:
+        slow = pool.submit(server.complete, guided_regex="(a|b)*a(a|b){30}")
+        assert server.chat().status_code == 200
+        assert not slow.done()
+    assert "took over 15 s" in slow.result().json()["message"]
+    again = server.complete(guided_choice=["ok"], guided_decoding_backend="lm-format-enforcer")
+    assert again.json()["choices"][0]["text"] == "ok"

@@ -1,0 +1,65 @@
+"""vLLM's OpenAI server on 127.0.0.1, with a tiny model that has a real tokenizer."""
+
+import sys
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import requests
+
+from support.checkpoints import save_tiny
+from support.cluster import free_port, started, wait_until
+from support.engines import SMOLLM
+
+KEY = "s3cret"
+VOCABULARY = 49152
+LAUNCHERS = {
+    "vllm-hijack serve": [Path(sys.executable).with_name("vllm-hijack"), "serve"],
+    "vllm serve": [Path(sys.executable).with_name("vllm"), "serve"],
+    "python -m": [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model"],
+}
+
+
+def save_chat_model(folder):
+    from transformers import AutoTokenizer
+
+    AutoTokenizer.from_pretrained(SMOLLM).save_pretrained(folder)
+    return save_tiny(folder, "llama", vocab_size=VOCABULARY, max_position_embeddings=512)
+
+
+@dataclass
+class Server:
+    url: str
+    process: psutil.Process
+    log: Path
+
+    def post(self, route, body=None, key=KEY, headers=None, **options):
+        headers = {"Authorization": f"Bearer {key}", **(headers or {})}
+        headers["Content-Type"] = "application/json"
+        options = {"timeout": 300, **options}
+        return requests.post(self.url + route, json=body, headers=headers, **options)
+
+    def complete(self, key=KEY, route="/v1/completions", headers=None, **fields):
+        body = {"model": "m", "prompt": "Hello", "max_tokens": 4, "temperature": 0, **fields}
+        return self.post(route, body, key, headers)
+
+    def chat(self, **fields):
+        body = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4}
+        return self.post("/v1/chat/completions", {**body, **fields})
+
+    def get(self, route):
+        return requests.get(self.url + route, timeout=60)
+
+
+@contextmanager
+def serving(model, folder, *options, launcher="vllm-hijack serve", env=None):
+    port, log = free_port(), Path(folder, "server.log")
+    own = f"--host 127.0.0.1 --port {port} --served-model-name m --api-key {KEY} --dtype float32"
+    command = [*LAUNCHERS[launcher], model, *own.split(), "--swap-space", "0.1", *options]
+    profile = {} if launcher == "vllm-hijack serve" else {"VLLM_HIJACK_PROFILE": "auto"}
+    env = {**profile, "OUTLINES_CACHE_DIR": str(Path(folder, "outlines")), **(env or {})}
+    with started(*command, env=env, log=log) as process:
+        wait_until(lambda: "running on" in log.read_text() or process.poll() is not None, 300)
+        assert process.poll() is None, log.read_text()[-4000:]
+        yield Server(f"http://127.0.0.1:{port}", psutil.Process(process.pid), log)

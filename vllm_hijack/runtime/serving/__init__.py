@@ -1,0 +1,1 @@
+"""What the patches add to vLLM's OpenAI server. For every profile."""

@@ -1,0 +1,116 @@
+"""Compile guides in a process of their own, which can be stopped when one takes too long.
+
+In the server's process a compile can't be stopped, and starves every other request of the GIL.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from multiprocessing import Pipe
+from typing import Any
+
+import cloudpickle
+
+from vllm_hijack.core.errors import HijackError, UnsupportedError, shorten
+from vllm_hijack.runtime.serving import body, drift
+
+SECONDS = "VLLM_HIJACK_GUIDE_SECONDS"
+_GUIDES = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")
+# Starting the process, importing the backend and indexing a tokenizer don't count as compiling.
+_START_SECONDS = 600
+
+
+class Compiled:
+    """A logits processor, pickled. Only the engine loads it, and with it the backend."""
+
+    def __init__(self, backend: str, grammar: bool, pickled: bytes) -> None:
+        self.backend, self.grammar, self.pickled = backend, grammar, pickled
+
+    @cached_property
+    def _processor(self) -> Any:
+        drift.prepare(self.backend, self.grammar)
+        return cloudpickle.loads(self.pickled)
+
+    def __call__(self, output: Sequence[int], logits: Any) -> Any:
+        return self._processor(output, logits)
+
+
+def guide_of(request: Any) -> str | None:
+    """The one field by which the request asks for guided decoding, if any."""
+    asked = [name for name in _GUIDES if getattr(request, name)]
+    if hasattr(getattr(request, "tool_choice", None), "function"):
+        asked.append("tool_choice")
+    wanted = request.response_format
+    if wanted and wanted.type == "json_schema":
+        if getattr(wanted.json_schema, "json_schema", None) is None:
+            raise UnsupportedError("response_format needs json_schema.schema. Add the schema.")
+        asked.append("response_format")
+    elif wanted and wanted.type == "json_object" and not {"guided_json", "tool_choice"} & {*asked}:
+        asked.append("response_format")
+    if len(asked) > 1:
+        raise UnsupportedError(f"{' and '.join(asked)} can't both be followed. Send one of them.")
+    if isinstance(request.guided_json, str) and request.guided_json:
+        body.parse(request.guided_json, "guided_json")
+    return asked[0] if asked else None
+
+
+def time_limit() -> float:
+    text = os.environ.get(SECONDS, "").strip() or "120"
+    if not (text.replace(".", "", 1).isdecimal() and float(text) > 0):
+        raise HijackError(f"{SECONDS} must be a number of seconds, not {shorten(text)}.")
+    return float(text)
+
+
+class Compiler:
+    """One child process, started at the first guide and again after it was stopped."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "guide-compiler")
+        self._child: subprocess.Popen[bytes] | None = None
+        self._tokenizer: Any = None
+
+    async def compile(self, field: str, backend: str, request: Any, tokenizer: Any) -> Compiled:
+        # Messages hold pydantic's lazy iterators, which can't be pickled, and no guide needs them.
+        request = request.model_copy(update={"messages": [], "prompt": ""})
+        job = self._thread.submit(self._compile, field, backend, request, tokenizer)
+        return await asyncio.wrap_future(job)
+
+    def _compile(self, field: str, backend: str, request: Any, tokenizer: Any) -> Compiled:
+        if self._child is None or self._child.poll() is not None:
+            self._start()
+        new = None if tokenizer is self._tokenizer else tokenizer
+        self._pipe.send_bytes(cloudpickle.dumps((backend, request, new)))
+        self._tokenizer = tokenizer
+        self._receive(field, _START_SECONDS)
+        return Compiled(backend, bool(request.guided_grammar), self._receive(field, time_limit()))
+
+    def _start(self) -> None:
+        self._pipe, theirs = Pipe()
+        with theirs:
+            command = [sys.executable, "-m", f"{__package__}.compiler", str(theirs.fileno())]
+            self._child = subprocess.Popen(command, pass_fds=[theirs.fileno()])
+        self._tokenizer = None
+
+    def _receive(self, field: str, seconds: float) -> bytes:
+        assert self._child is not None
+        try:
+            if self._pipe.poll(seconds):
+                answer = self._pipe.recv()
+                if isinstance(answer, bytes):
+                    return answer
+                raise UnsupportedError(f"{field} can't be compiled: {answer}")
+            cause = f"took over {seconds:g} s to compile ({SECONDS})"
+        except (EOFError, OSError):
+            cause = "ended the process that compiled it"
+        self._child.kill()
+        self._child.wait()
+        raise UnsupportedError(f"{field} {cause}. Simplify it.")
+
+
+COMPILER = Compiler()
