@@ -50,7 +50,8 @@ CROWDS = {
         },
     ),
 }
-SPLIT = ("gpt_oss", "olmo2", "deepseek_v3", "one key head")
+# Gemma 3n's plan splits a layer whose activation needs the mean of all its features.
+SPLIT = ("gpt_oss", "olmo2", "deepseek_v3", "one key head", "gemma3n_text")
 NGRAM = {
     "speculative_model": "[ngram]",
     "num_speculative_tokens": 3,
@@ -112,7 +113,7 @@ def folders(tmp_path_factory, remote):
     import torch
 
     root = tmp_path_factory.mktemp("backend")
-    names = ("olmo2", "lfm2", "gpt_oss", "deepseek_v3", "vaultgemma", "ministral")
+    names = ("olmo2", "lfm2", "gpt_oss", "deepseek_v3", "vaultgemma", "ministral", "gemma3n_text")
     made = {name: save_causal_lm(root / name, name) for name in names}
     made["one key head"] = save_causal_lm(root / "one", "glm4", num_key_value_heads=1)
     dynamic = {"rope_scaling": {"rope_type": "dynamic", "factor": 4.0}}
@@ -278,7 +279,8 @@ def test_dynamic_rope_goes_by_each_sequences_own_length(results, folders):
 
 
 @pytest.mark.parametrize(
-    ("name", "heads"), [("gpt_oss", 2), ("olmo2", 4), ("deepseek_v3", 4), ("one key head", 4)]
+    ("name", "heads"),
+    [("gpt_oss", 2), ("olmo2", 4), ("deepseek_v3", 4), ("one key head", 4), ("gemma3n_text", 2)],
 )
 def test_tensor_parallelism_follows_the_models_plan(results, folders, name, heads):
     run = outcome(results["split", name])

@@ -27,7 +27,7 @@ class _NothingHuge(TorchFunctionMode):
 def build_empty(hf_class: type, hf_config: Any, attention: str) -> Any:
     """The model with its parameters on the meta device. Buffers are real, as it made them."""
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), False)
 
     config = _config_for(hf_class, hf_config)
@@ -51,7 +51,7 @@ def fill(model: nn.Module, make: Callable[[str, torch.Tensor], torch.Tensor]) ->
 
 def call(model: Any, input_ids: torch.Tensor, **offered: Any) -> Any:
     """Run the forward with those of the arguments that it names."""
-    names = _parameters(type(model))
+    names = _parameters(type(model).forward)
     return model(input_ids, **{key: value for key, value in offered.items() if key in names})
 
 
@@ -61,8 +61,8 @@ def logits_of(output: Any) -> torch.Tensor:
 
 
 @lru_cache(maxsize=16)
-def _parameters(hf_class: Any) -> frozenset[str]:
-    return frozenset(inspect.signature(hf_class.forward).parameters)
+def _parameters(forward: Any) -> frozenset[str]:
+    return frozenset(inspect.signature(forward).parameters)
 
 
 def _config_for(hf_class: Any, hf_config: Any) -> Any:

@@ -86,6 +86,12 @@ class Recorder:
         return None
 
 
+def record_packed(model: Any, tokens: torch.Tensor, positions: torch.Tensor) -> Recorder:
+    recorder = Recorder()
+    recorder.tensors.append(packed.hidden_states(model, tokens, positions, recorder))
+    return recorder
+
+
 def local_keys(config: Any, length: int) -> list[str]:
     """The config's keys that may keep a token from seeing all of `length` tokens."""
     return [

@@ -128,7 +128,8 @@ class Sequences:
         by_request: dict[str, list[_Entry]] = {}
         for entry in self._entries.values():
             by_request.setdefault(entry.request, []).append(entry)
-        caches, taken = {}, set()
+        caches: dict[int, dict[str, Any]] = {}
+        taken = set()
         for wanted in batch:
             past = wanted.tokens[:-1]
             fitting = [e for e in by_request.get(wanted.request, ()) if e.tokens == past]

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import copy
-import re
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from vllm_hijack.core.errors import UnsupportedError
-from vllm_hijack.models.backend import own_cache, packed, sharding
+from vllm_hijack.models.backend import own_cache, packed
 from vllm_hijack.models.backend.build import build_empty, call, logits_of
-from vllm_hijack.models.backend.layers import NotPaged, Recorder, local_keys
+from vllm_hijack.models.backend.layers import NotPaged, Recorder, local_keys, record_packed
 from vllm_hijack.models.backend.plan import Plan
-from vllm_hijack.models.backend.stand_in import StandIn, Transfers, alike, sandbox
+from vllm_hijack.models.backend.probe_ranks import split_plan
+from vllm_hijack.models.backend.stand_in import StandIn, Transfers, alike, brief, sandbox
 
 _TOKENS = (5, 11, 7, 13, 4, 9)
 _LONGER = tuple(range(5, 7 + own_cache.SHORTEST))
@@ -35,9 +35,9 @@ def make_plan(hf_class: type, hf_config: Any, length: int, ranks: int = 1) -> Pl
         except NotPaged as reason:
             why = str(reason)
         except Exception as error:  # the model's code, which may raise anything
-            why = f"its code fails with another attention or on packed tokens ({_brief(error)})"
+            why = f"its code fails with another attention or on packed tokens ({brief(error)})"
         else:
-            return plan if ranks == 1 else _split(hf_class, hf_config, plan, ranks)
+            return plan if ranks == 1 else split_plan(hf_class, hf_config, plan, ranks)
         # Some models' caches and masks disagree, but only past the window.
         way = _way_to_step(hf_class, _shortened(hf_config, local_keys(hf_config, length)))
     return Plan(why_not_paged=why, way=way, why_eager="it keeps its own cache")
@@ -54,14 +54,14 @@ def _paged(hf_class: type, hf_config: Any, length: int) -> Plan:
     with StandIn(model) as stand_in:
         alone = Recorder(length, model.config)
         scale, cap = _run_as_transformers_does(model, tokens, alone)
-        if not _run_packed(model, tokens, positions).agrees(everyone, alone, everyone):
+        if not record_packed(model, tokens, positions).agrees(everyone, alone, everyone):
             raise NotPaged("it computes otherwise when it is given positions and no cache")
 
         # A NaN shows a leak however faint. Another order and other company show what a NaN can't:
         # positions taken from a shape, routing by capacity, frequencies set by the longest.
         mixed = torch.tensor([3, 5, length - 1, 0, 4, 2])
         with model.get_input_embeddings().register_forward_hook(_spoil_third):
-            shuffled = _run_packed(model, tokens[mixed % len(tokens)], mixed)
+            shuffled = record_packed(model, tokens[mixed % len(tokens)], mixed)
         unspoilt = [0, 1, 3, 4, 5]
         if not shuffled.agrees(unspoilt, alone, mixed[unspoilt]):
             raise NotPaged(
@@ -71,7 +71,7 @@ def _paged(hf_class: type, hf_config: Any, length: int) -> Plan:
 
         stand_in.waits.clear()
         with Transfers(stand_in.waits):
-            last = _run_packed(model, tokens[-1:], positions[-1:])
+            last = record_packed(model, tokens[-1:], positions[-1:])
         waits = ", ".join(dict.fromkeys(stand_in.waits))
         if not last.agrees(everyone, alone, [-1]):
             raise NotPaged("it computes a single token otherwise than several")
@@ -120,41 +120,8 @@ def _run_as_transformers_does(
     return scale, cap
 
 
-def _run_packed(model: Any, tokens: torch.Tensor, positions: torch.Tensor) -> Recorder:
-    recorder = Recorder()
-    recorder.tensors.append(packed.hidden_states(model, tokens, positions, recorder))
-    return recorder
-
-
 def _spoil_third(embedding: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
     return output.index_fill(-2, torch.tensor([2]), float("nan"))
-
-
-def _split(hf_class: type, hf_config: Any, plan: Plan, ranks: int) -> Plan:
-    """The plan as one of several ranks sees it. Attention stays whole if its heads don't divide."""
-    splits = sharding.declared_splits(build_empty(hf_class, hf_config, packed.NAME))
-    fault = "its config has no base_model_tp_plan"
-    outside_attention = [entry for entry in splits if not re.search("attn|attention", entry[0])]
-    for chosen in filter(None, (splits, outside_attention)):
-        model = build_empty(hf_class, hf_config, packed.NAME)
-        try:
-            sharding.split(model, chosen, 0, ranks, sharding.LoneLinear)
-            with StandIn(model):
-                seen = _run_packed(model, torch.tensor(_TOKENS), torch.arange(len(_TOKENS)))
-        except Exception as error:
-            fault = f"its base_model_tp_plan fails ({_brief(error)})"
-            continue
-        layers = [
-            whole._replace(heads=part.heads, kv_heads=part.kv_heads)
-            for whole, part in zip(plan.layers, seen.layers)
-        ]
-        if [layer[:4] for layer in layers] == [part[:4] for part in seen.layers]:
-            return plan._replace(layers=tuple(layers), splits=tuple(chosen))
-        fault = "its base_model_tp_plan cuts through attention heads"
-    raise UnsupportedError(
-        f"{hf_class.__name__} can't run with tensor_parallel_size={ranks}: {fault}. Use "
-        "tensor_parallel_size=1."
-    )
 
 
 def _shortened(hf_config: Any, keys: Iterable[str]) -> Any:
@@ -188,7 +155,7 @@ def _way_to_step(hf_class: type, hf_config: Any) -> str:
             "follows it. Serve a decoder; some classes need is_decoder=true."
         )
     raise UnsupportedError(
-        f"{hf_class.__name__} fails on token ids alone ({_brief(fault)}). Check that it generates "
+        f"{hf_class.__name__} fails on token ids alone ({brief(fault)}). Check that it generates "
         "text with this transformers and torch, without vLLM."
     ) from fault
 
@@ -204,8 +171,3 @@ def _check_steps(step: own_cache.Stepper, cached: bool) -> None:
         if bool(cache) != cached or not alike(logits[0], whole[length - 1]):
             raise _NotCausal
         step(_TOKENS, {})
-
-
-def _brief(error: Exception) -> str:
-    lines = str(error).strip().splitlines() or [""]
-    return f"{type(error).__name__}: {lines[0][:200]}"

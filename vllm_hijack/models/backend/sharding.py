@@ -66,7 +66,7 @@ def declared_splits(model: Any) -> list[tuple[str, str]]:
     """The entries of the model's plan that split a linear layer, as regular expressions."""
     plan = {}
     for name, module in model.named_modules():
-        if getattr(module, "base_model", None) is module:
+        if hasattr(module, "base_model") and module.base_model is module:
             declared = getattr(module.config, "base_model_tp_plan", None) or {}
             plan.update({f"{name}.{key}".lstrip("."): style for key, style in declared.items()})
     if not plan:
@@ -78,6 +78,10 @@ def declared_splits(model: Any) -> list[tuple[str, str]]:
         for key, style in plan.items()
         if style in _STYLES
     ]
+
+
+def style_of(name: str, splits: Iterable[tuple[str, str]]) -> str | None:
+    return next((style for key, style in splits if re.fullmatch(key, name)), None)
 
 
 def split(
@@ -93,8 +97,7 @@ def split(
             continue
         layer: Any = module
         layer.__class__ = kind
-        style = next((style for key, style in splits if re.fullmatch(key, name)), None)
-        if not style:
+        if not (style := style_of(name, splits)):
             continue
         if (size := layer.weight.shape[style.startswith("rowwise")]) % ranks:
             if style == "colwise_rep":  # no other layer counts on this one's being split

@@ -96,3 +96,9 @@ def _waits(op: Any, args: Any) -> bool:
 def alike(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Whether they differ by rounding only. A NaN is like nothing."""
     return first.shape == second.shape and bool((first - second).norm() <= 2e-4 * second.norm())
+
+
+def brief(error: Exception) -> str:
+    """What a model's code raised, to fit in a sentence."""
+    lines = str(error).strip().splitlines() or [""]
+    return f"{type(error).__name__}: {lines[0][:200]}"
