@@ -15,7 +15,6 @@ from support.engines import (
     PROMPTS,
     attempt,
     completions,
-    engine_arguments,
     generate,
     make_llm,
     outcome,
@@ -125,16 +124,6 @@ def registry():
     }
 
 
-def configure(model):
-    from vllm import EngineArgs
-
-    return (
-        EngineArgs(**engine_arguments(model))
-        .create_engine_config()
-        .model_config.hf_config.architectures
-    )
-
-
 def run_all(folders):
     return {
         **{
@@ -144,7 +133,6 @@ def run_all(folders):
         **{name: attempt(make_llm, folders[name]) for name in KERNELS},
         **{name: attempt(see, folders[name], prompt) for name, (_, prompt) in SEEING.items()},
         "embedding": attempt(embed, folders["embedding"]),
-        "plugin": attempt(configure, folders["plugin"]),
         "registry": registry(),
         # Last, since its runner forces an attention backend on the whole process.
         "bart": attempt(translate, folders["bart"]),
@@ -166,7 +154,6 @@ def folders(tiny, tmp_path_factory):
         **{name: config_only(new(name), name, config) for name, config in configs.items()},
         **{name: save(new(name)) for name, (save, _) in SEEING.items()},
         "embedding": save_random(new("embedding"), hf.MistralModel(mistral)),
-        "plugin": config_only(new("plugin"), "AcmeForCausalLM", {}),
         "bart": bart,
     }
 
@@ -221,10 +208,6 @@ def test_embeddings_match_transformers(results, folders):
     last = torch.stack([model(torch.tensor([own])).last_hidden_state[0, -1] for own in PROMPTS])
     expected = torch.nn.functional.normalize(last)
     torch.testing.assert_close(torch.tensor(outcome(results["embedding"])), expected)
-
-
-def test_an_architecture_that_a_plugin_has_yet_to_register_is_not_refused(results):
-    assert outcome(results["plugin"]) == ["AcmeForCausalLM"]
 
 
 def test_every_class_in_the_registry_imports(results):

@@ -26,7 +26,7 @@ def audit_first_load(model: Any, model_config: Any, strict: bool) -> None:
 
     Later calls are left alone: trainers update a running model a few tensors at a time.
     """
-    load = model.load_weights
+    load, done = model.load_weights, False
 
     def audited(weights: Weights) -> Any:
         nonlocal done
@@ -35,7 +35,6 @@ def audit_first_load(model: Any, model_config: Any, strict: bool) -> None:
         done = True
         return _Audit(model, model_config, strict).run(load, weights)
 
-    done = False
     model.load_weights = audited
 
 

@@ -33,7 +33,7 @@ _KEYS = {
 _LOCAL_THETA = {
     "gemma3_text": "rope_local_base_freq",
     "gemma3n_text": "rope_local_base_freq",
-    "modernbert-decoder": "local_rope_theta",
+    "modernbert-decoder": _THETA,
     "olmo3": _THETA,
 }
 
