@@ -24,7 +24,8 @@ def native_ops(original: Any) -> Any:
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if type(self).forward_native is CustomOp.forward_native:
-            return original(self, *args, **kwargs)
+            # Mixtures of experts have none. The kernels beneath this one are patched instead.
+            return self.forward_cuda(*args, **kwargs)
         return self.forward_native(*args, **kwargs)
 
     return forward

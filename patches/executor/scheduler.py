@@ -11,21 +11,32 @@ _MANAGER = "vllm.core.block_manager_v2.BlockSpaceManagerV2"
 
 @patch(
     "executor.preemption_mode",
-    "vllm.core.scheduler.Scheduler._preempt",
+    (
+        "vllm.core.scheduler.Scheduler._preempt",
+        "vllm.core.block_manager_v1.BlockSpaceManagerV1.can_swap_in",
+        f"{_MANAGER}.can_swap_in",
+    ),
     expect="(self, seq_group, ...)",
-    needs=Capability.SWAP,
 )
 def preemption_mode(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
     """Preempt each request in a way that vLLM can resume, whatever `preemption_mode` says.
 
-    It can't recompute a request of several sequences: an assertion ends the engine. And it swaps
-    a half-done prefill back in only for a step that fits all the rest, which may never come.
+    It can't recompute a request of several sequences: an assertion ends the engine. So does a lack
+    of swap space. And it swaps a half-done prefill back in only for a step that fits all the rest,
+    which may never come.
     """
-    group, mode = args[0] if args else kwargs["seq_group"], instance.user_specified_preemption_mode
-    if group.is_prefill() and group.num_seqs() == 1:
-        instance.user_specified_preemption_mode = "recompute"
-    elif group.get_max_num_running_seqs() > 1:
-        instance.user_specified_preemption_mode = "swap"
+    from vllm_hijack.runtime import blocks
+
+    group = args[0] if args else kwargs["seq_group"]
+    if wrapped.__name__ == "can_swap_in":
+        return blocks.AllocStatus.NEVER if blocks.was_given_up(group) else wrapped(*args, **kwargs)
+    mode, several = instance.user_specified_preemption_mode, group.num_seqs() > 1
+    swap = several or (mode == "swap" and not group.is_prefill())
+    if swap and not instance.block_manager.can_swap_out(group):
+        if several:
+            return blocks.give_up(instance, group)
+        swap = False
+    instance.user_specified_preemption_mode = "swap" if swap else "recompute"
     try:
         return wrapped(*args, **kwargs)
     finally:

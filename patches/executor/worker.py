@@ -9,7 +9,7 @@ from vllm_hijack import Capability, patch
 
 # By `distributed_executor_backend`.
 _EXECUTORS = {
-    None: "executor:PortableExecutor",
+    None: "executor:SingleExecutor",
     "mp": "parallel_executor:ProcessExecutor",
     "ray": "ray_executor:RayExecutor",
 }

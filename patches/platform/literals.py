@@ -11,11 +11,12 @@ from vllm_hijack import Capability, patch
     "platform.cuda_literals",
     (
         "vllm.worker.model_runner.GPUModelRunnerBase.load_model",
+        "vllm.multimodal.registry.MultiModalRegistry.map_input",
         "vllm.lora.punica.convert_mapping",
         "vllm.spec_decode.spec_decode_worker.SpecDecodeWorker.init_device",
     ),
     how="decorate",
-    expect=("(self)", "(mapping, ...)"),
+    expect=("(self)", "(self, model_config, ...)", "(mapping, ...)"),
     needs=Capability.PORTABLE_RUNTIME,
     required=True,
 )

@@ -7,6 +7,7 @@ from typing import Any
 from vllm_hijack import patch
 
 _BUILD_APP = "vllm.entrypoints.openai.api_server.build_app"
+_CHAT = "vllm.entrypoints.openai.serving_chat.OpenAIServingChat"
 
 
 @patch("serving.api_key", _BUILD_APP, expect="(args)", required=True)
@@ -51,6 +52,22 @@ def guides(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
         return await guided.COMPILER.compile(field, guided_decoding_backend, request, tokenizer)
 
     return build(*args, **kwargs)
+
+
+@patch(
+    "serving.one_tool_call",
+    (f"{_CHAT}.chat_completion_full_generator", f"{_CHAT}.chat_completion_stream_generator"),
+    expect="async (self, request, ...)",
+)
+def one_tool_call(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+    """Honour `parallel_tool_calls=false`: keep a reply's first tool call only."""
+    from vllm_hijack.runtime.serving import tool_calls
+
+    reply = wrapped(*args, **kwargs)
+    if not tool_calls.wants_one(args[0] if args else kwargs["request"]):
+        return reply
+    streamed = hasattr(reply, "__aiter__")
+    return tool_calls.first_only_streamed(reply) if streamed else tool_calls.first_only(reply)
 
 
 @patch(

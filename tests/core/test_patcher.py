@@ -267,3 +267,9 @@ def test_a_replacement_never_silently_overrides_someone_elses(bench):
     assert patcher.status()[0].state == "displaced"
     with pytest.raises(PatchError, match=r"already replaced from .*test_patcher"):
         bench.start(adding("toy.lib.Thing.method", how="replace", required=True))
+
+
+def test_a_wrapper_gets_its_instance_whatever_else_is_on_the_method(bench):
+    wrapper = declare("toy.lib.Thing.method", lambda f, self, a, k: self.x + f(*a), id="test.a")
+    bench.start(wrapper, adding("toy.lib.Thing.method", how="decorate", id="test.z"))
+    assert lib().Thing(100).method(1) == 111

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import signal
 import sys
 from pathlib import Path
@@ -291,3 +292,19 @@ def test_the_api_servers_engine_and_its_worker_are_patched_and_end_with_it(model
         server.kill()
         ended = attempt(wait_until, lambda: all(map(is_gone, family)), 5 if skip else 60)
         assert (ended is None) == (not skip)
+
+
+def test_a_script_that_keeps_its_engine_exits_quietly_and_leaves_nothing(model, tmp_path):
+    done = python(
+        f"""
+        import vllm_hijack
+        from support.engines import complete, make_llm
+        llm = make_llm({model!r}, tensor_parallel_size=2)
+        complete(llm)
+        print("pid", llm.llm_engine.model_executor.workers[0].process.pid, flush=True)
+        """,
+        env={"TMPDIR": tmp_path},
+    )
+    assert "Traceback" not in done.stderr
+    assert is_gone(int(re.search(r"^pid (\d+)", done.stdout, re.MULTILINE)[1]))
+    assert list(tmp_path.glob("vllm-hijack-*")) == []

@@ -12,6 +12,7 @@ from support.engines import (
     attempt,
     complete,
     complete_async,
+    completions,
     make_async_engine,
     make_llm,
     outcome,
@@ -124,6 +125,14 @@ def fails_a_queued_request(model):
     asyncio.run(run())
 
 
+def with_no_swap_space(model, **arguments):
+    llm = make_llm(model, swap_space=0, preemption_mode="swap", **TIGHT, **arguments)
+    inputs = [{"prompt_token_ids": prompt} for prompt in (*PROMPTS[:2], PROMPTS[-1])]
+    settings = [sampling(max_tokens=60), sampling(max_tokens=60)]
+    *others, forked = llm.generate(inputs, [*settings, sampling(max_tokens=60, n=3, temperature=1)])
+    return completions(others), {str(output.stop_reason) for output in forked.outputs}
+
+
 CHECKS = {
     "executor.fail_queued": fails_a_queued_request,
     "executor.filled_blocks": after_an_aborted_prefill,
@@ -131,9 +140,7 @@ CHECKS = {
     "executor.prompt_logprobs": prompt_logprobs_twice,
     "executor.speculation_logprobs": speculates,
     "executor.speculation_metrics": speculates,
-    "executor.swap_room": lambda model: [
-        crowd(model, seed, preemption_mode="swap", **V2) for seed in (1, 2)
-    ],
+    "executor.swap_room": partial(crowd, seed=0, several=False, preemption_mode="swap", **V2),
 }
 CROWDS = list(itertools.product([False, True], [False, True], [False, True], ["recompute", "swap"]))
 
@@ -155,6 +162,7 @@ def run_all(model, drafts):
         results[name] = attempt(observe, model, **arguments)
     for name, arguments in REFUSED.items():
         results[name] = attempt(make_llm, model, **arguments)
+    results["no swap"] = [attempt(with_no_swap_space, model, **more) for more in ({}, V2)]
     results["chunk size"] = attempt(make_llm, model, **PREFIX, **{**CHUNKED, "block_size": 24})
     results.update({settings: attempt(crowded, model, *settings) for settings in CROWDS})
     return {**results, **with_and_without(CHECKS, model)}
@@ -209,3 +217,10 @@ def test_a_crowd_with_forks_and_aborts_on_a_small_cache(results, tiny, settings)
 @pytest.mark.parametrize("patch", CHECKS)
 def test_the_patch_is_needed(results, patch):
     assert_needed(results[patch])
+
+
+def test_with_no_swap_space_a_forked_request_fails_alone(results, tiny):
+    for others, [reason] in map(outcome, results["no swap"]):
+        assert "swap space are full" in reason
+        assert [len(completion.tokens) for completion in others] == [60, 60]
+        assert_matches(tiny("llama"), others)

@@ -1,5 +1,6 @@
 """One server, the real `openai` client, and every kind of request that goes wrong."""
 
+import asyncio
 import http.client
 import json
 import re
@@ -13,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.server import KEY, VOCABULARY, serving
+from vllm_hijack.runtime.serving.tool_calls import first_only_streamed
 
 HELLO = [{"role": "user", "content": "Hi"}]
 SCHEMA = {
@@ -28,7 +30,8 @@ TERSE = {"guided_whitespace_pattern": ""}
 
 @pytest.fixture(scope="module")
 def server(model, tmp_path_factory):
-    options = ("--max-num-seqs", "8", "--root-path", "/llm")
+    options = ("--max-num-seqs", "8", "--root-path", "/llm", "--enable-auto-tool-choice")
+    options += ("--tool-call-parser", "hermes")
     env = {"VLLM_HIJACK_GUIDE_SECONDS": "15"}
     with serving(model, tmp_path_factory.mktemp("server"), *options, env=env) as running:
         running.answer = running.complete().json()["choices"][0]["text"]
@@ -109,6 +112,30 @@ def test_a_tool_is_called_and_its_result_sent_back(client, choice):
     result = {"role": "tool", "tool_call_id": call.id, "content": "20"}
     after = chat(client, [*HELLO, message.model_dump(), result], tools=[TOOL], tool_choice="none")
     assert not after.choices[0].message.tool_calls
+
+
+def test_parallel_tool_calls_false_keeps_the_first_call(client):
+    # A guide makes random weights write two calls.
+    text = '<tool_call>{"name": "weather", "arguments": {"unit": "C"}}</tool_call>' * 2
+    steer = {"extra_body": {"guided_choice": [text]}, "tools": [TOOL], "max_completion_tokens": 200}
+
+    def calls(**fields):
+        return len(chat(client, **steer, **fields).choices[0].message.tool_calls)
+
+    assert (calls(), calls(parallel_tool_calls=False)) == (2, 1)
+
+
+def test_a_streams_later_tool_calls_are_dropped():
+    async def events():
+        for index in (0, 1):
+            chunk = {"choices": [{"delta": {"tool_calls": [{"index": index}]}}]}
+            yield f"data: {json.dumps(chunk)}\n\n"
+        yield "data: [DONE]\n\n"
+
+    async def read():
+        return [event async for event in first_only_streamed(events())]
+
+    assert [event.count("index") for event in asyncio.run(read())] == [1, 0, 0]
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -13,7 +13,7 @@ from support.cluster import free_port, started, wait_until
 from support.engines import SMOLLM
 
 KEY = "s3cret"
-VOCABULARY = 49152
+VOCABULARY = 49154
 LAUNCHERS = {
     "vllm-hijack serve": [Path(sys.executable).with_name("vllm-hijack"), "serve"],
     "vllm serve": [Path(sys.executable).with_name("vllm"), "serve"],
@@ -24,7 +24,9 @@ LAUNCHERS = {
 def save_chat_model(folder):
     from transformers import AutoTokenizer
 
-    AutoTokenizer.from_pretrained(SMOLLM).save_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
+    tokenizer.add_tokens(["<tool_call>", "</tool_call>"])  # which vLLM's hermes parser needs
+    tokenizer.save_pretrained(folder)
     return save_tiny(folder, "llama", vocab_size=VOCABULARY, max_position_embeddings=512)
 
 

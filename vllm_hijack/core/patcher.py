@@ -74,8 +74,9 @@ class Patcher:
         self._on_failure = on_failure
         self._patched: list[_PatchedModule] = []
         self._work: dict[str, list[tuple[Patch, Definition]]] = defaultdict(list)
-        # A replacement goes on first, so that the wrappers of its target surround it.
-        for decision in sorted(plan.selected, key=lambda d: d.patch.how != "replace"):
+        # Innermost first. Proxies go last: under a plain function, one is never bound to `self`.
+        order = ("replace", "decorate", "wrap")
+        for decision in sorted(plan.selected, key=lambda d: order.index(d.patch.how)):
             for definition in decision.definitions:
                 self._work[definition.module].append((decision.patch, definition))
 

@@ -14,6 +14,9 @@ from vllm.executor.gpu_executor import GPUExecutor, GPUExecutorAsync
 
 
 class PortableExecutor(GPUExecutor):
+    # On the class, because an executor that is collected at exit finds this module emptied.
+    _users = distributed.GROUPS.users
+
     def _init_executor(self) -> None:
         plan = layer.active_plan()
         logger.info(
@@ -33,7 +36,7 @@ class PortableExecutor(GPUExecutor):
         self._or_shut_down(super().initialize_cache, num_gpu_blocks, num_cpu_blocks)
 
     def shutdown(self) -> None:
-        distributed.GROUPS.users.discard(self)
+        self._users.discard(self)
         super().shutdown()
 
     def _or_shut_down(self, step: Any, *args: Any) -> Any:
@@ -65,5 +68,11 @@ class PortableExecutor(GPUExecutor):
         return module, name, None
 
 
-class PortableExecutorAsync(PortableExecutor, GPUExecutorAsync):
+class SingleExecutor(PortableExecutor):
+    def _run_workers(self, method: str) -> list[Any]:
+        """The server's profiling routes call this on any executor but exactly vLLM's own."""
+        return [getattr(self.driver_worker, method)()]
+
+
+class SingleExecutorAsync(SingleExecutor, GPUExecutorAsync):
     pass

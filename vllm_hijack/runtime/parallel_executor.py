@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import shutil
 import tempfile
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from multiprocessing.connection import wait
@@ -28,6 +30,11 @@ from vllm.executor.multiproc_gpu_executor import (
 _DEATH_SECONDS = 2.0
 
 
+def _shut_down(reference: weakref.ref[ParallelExecutor]) -> None:
+    if executor := reference():
+        executor.shutdown()
+
+
 class ParallelExecutor(PortableExecutor):
     """Shares the cores out, and turns a lost connection into the name of a dead worker."""
 
@@ -36,6 +43,8 @@ class ParallelExecutor(PortableExecutor):
     def _init_executor(self) -> None:
         self._pid, self._threads = os.getpid(), torch.get_num_threads()
         self._folder = tempfile.mkdtemp(prefix="vllm-hijack-")
+        # Collection at exit comes too late: the modules that shutdown needs are gone by then.
+        atexit.register(_shut_down, weakref.ref(self))
         share = max(self._threads // self.parallel_config.world_size, 1)
         with exported({THREADS: os.environ.get(THREADS) or str(share)}):
             super()._init_executor()

@@ -13,7 +13,7 @@ from vllm_hijack.core.log import logger
 
 
 class Failed(str):
-    """The `stop_reason` of a sequence whose logits processor failed."""
+    """The `stop_reason` of a sequence that failed alone."""
 
 
 class Guard:
