@@ -1,5 +1,6 @@
 """Each patch for stock models has a check that fails when the patch is skipped."""
 
+import os
 from unittest import mock
 
 import pytest
@@ -9,7 +10,7 @@ from support.architectures import CASES, case
 from support.engines import PROMPTS, attempt, complete, make_llm, refusal, sampling
 from support.process import fresh
 from support.reference import TOLERANCE, logprobs, worst_error
-from support.skipping import assert_needed, with_and_without
+from support.skipping import assert_needed
 
 PROMPT = PROMPTS[-1]
 MODELS = {
@@ -69,7 +70,16 @@ CHECKS = {
 
 
 def check_all(models):
-    return with_and_without(CHECKS, models)
+    """As `with_and_without`, with half its switches of the layer, which take most of the time."""
+    import vllm_hijack
+
+    results = {patch: [attempt(check, models)] for patch, check in CHECKS.items()}
+    for patch, check in CHECKS.items():
+        vllm_hijack.undo()
+        os.environ["VLLM_HIJACK_SKIP"] = patch
+        vllm_hijack.apply()
+        results[patch].append(attempt(check, models))
+    return results
 
 
 @pytest.fixture(scope="module")
