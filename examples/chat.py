@@ -19,8 +19,9 @@ def main() -> None:
     [reply] = llm.chat(conversation, SamplingParams(temperature=0, max_tokens=64), use_tqdm=False)
 
     status = vllm_hijack.status()
-    applied = [patch.id for patch in status.patches if patch.state == "applied"]
-    print(f"\nvLLM {status.release}, profile {status.profile}, patches: {', '.join(applied)}")
+    states = {patch.id: patch.state for patch in status.patches}
+    print(f"\nvLLM {status.release} on the profile {status.profile}")
+    print(f"attention.packed_qkv: {states['attention.packed_qkv']}")
     print(f"\nQ: {arguments.question}\nA: {reply.outputs[0].text}")
 
 

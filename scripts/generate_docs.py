@@ -1,7 +1,8 @@
-"""Write the pages under docs/ that come from the patch records and the profiles."""
+"""Write the pages under docs/ that come from the patch records, profiles and docs/data."""
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 
 import vllm_hijack_patches
@@ -10,15 +11,25 @@ from vllm_hijack.core.capability import BUILT_IN
 from vllm_hijack.core.packs import Packs
 from vllm_hijack.core.profile_file import load_profile
 from vllm_hijack.core.record import Patch
+from vllm_hijack.models import native
 
 DOCS = Path(__file__).parents[1] / "docs"
 NOTE = "<!-- Written by scripts/generate_docs.py. Change the source, then run it. -->"
+_SWEPT = {
+    "matches": "Tiny random weights",
+    "refused": "Refused on `cpu`",
+    "not built": "Untested: transformers builds no reference",
+}
 
 
 def pages() -> dict[str, str]:
     packs = Packs(capabilities={c.name: c for c in BUILT_IN})
     packs.add(vllm_hijack_patches)
-    return {"catalogue.md": _catalogue(packs), "features.md": _features(packs)}
+    return {
+        "catalogue.md": _catalogue(packs),
+        "features.md": _features(packs),
+        "model-table.md": _models(),
+    }
 
 
 def _catalogue(packs: Packs) -> str:
@@ -27,7 +38,7 @@ def _catalogue(packs: Packs) -> str:
         "Every built-in patch. `vllm-hijack plan` shows which of them apply to your installation,\n"
         "and `VLLM_HIJACK_SKIP` leaves out any of them, by id or by the group before the dot."
     )
-    return "\n\n".join([NOTE, "# Patch catalogue", introduction, *entries]) + "\n"
+    return _page("Patch catalogue", introduction, *entries)
 
 
 def _entry(patch: Patch) -> str:
@@ -47,7 +58,6 @@ def _features(packs: Packs) -> str:
     profiles = [load_profile(name, packs) for name in packs.profiles]
     rows = [
         ["Feature", "Capability", *(f"`{p.name}`" for p in profiles)],
-        ["---"] * (2 + len(profiles)),
         *(
             [c.description, f"`{c.name}`", *("yes" if p.supports(c) else "no" for p in profiles)]
             for c in BUILT_IN
@@ -59,8 +69,37 @@ def _features(packs: Packs) -> str:
         "`portable_runtime`, yes means that the layer leaves it to vLLM, whose own limits\n"
         "for the device apply. [Profiles](profiles.md) explains the evidence levels."
     )
-    table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
-    return "\n\n".join([NOTE, "# Features by profile", introduction, table]) + "\n"
+    return _page("Features by profile", introduction, _table(rows))
+
+
+def _models() -> str:
+    stock = json.loads((DOCS / "data/stock.json").read_text())
+    rows = {name: ("vLLM's class", evidence) for evidence in stock for name in stock[evidence]}
+    rows.update(dict.fromkeys(native.ARCHITECTURES, ("Native class", "Tiny random weights")))
+    for swept in json.loads((DOCS / "data/sweep.json").read_text())["models"]:
+        path = f"Transformers backend, {swept['path']}" if swept["path"] else "None"
+        rows.setdefault(swept["architecture"], (path, _SWEPT[swept["outcome"]]))
+    table = [
+        ["Architecture", "Route", "Evidence"],
+        *([f"`{name}`", *rows[name]] for name in sorted(rows, key=str.lower)),
+        ["Any other name, with a `model_type` above", "That type's", "A claim about shape only"],
+    ]
+    introduction = (
+        "On the `cpu` profile, with transformers 4.57. Real weights and tiny random weights both\n"
+        "mean transformers' float32 results: the same greedy tokens, and log-probabilities within\n"
+        "2e-3. An untested architecture was compared with nothing. [Models](models.md) explains\n"
+        "the routes, and `docs/data/sweep.json` has the reason for each of the backend's refusals."
+    )
+    return _page("Model table", introduction, _table(table))
+
+
+def _table(rows: list[list[str]]) -> str:
+    head, *body = rows
+    return "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *body))
+
+
+def _page(title: str, *parts: str) -> str:
+    return "\n\n".join([NOTE, f"# {title}", *parts]) + "\n"
 
 
 if __name__ == "__main__":

@@ -6,8 +6,11 @@ from typing import Any
 
 from vllm_hijack import patch
 from vllm_hijack.compat import registry
+from vllm_hijack.core.settings import exported
 
 _MODEL_CONFIG = "vllm.config.ModelConfig"
+# transformers asks whether CUDA is there. Asked the usual way, that spoils it for forked workers.
+_FORK_SAFE = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 
 
 @patch(
@@ -20,7 +23,8 @@ def choose(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
     from vllm_hijack.models import remote, resolve
 
     instance.download_dir = remote.DOWNLOAD_DIR.get()
-    resolve.settle(instance)
+    with exported(_FORK_SAFE):
+        resolve.settle(instance)
     return wrapped(*args, **kwargs)
 
 
@@ -46,9 +50,11 @@ def configure(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:
 
     if not registry.builds_torch_model(instance):
         return wrapped(*args, **kwargs)
-    resolve.configure(instance)
+    with exported(_FORK_SAFE):
+        resolve.configure(instance)
     route = resolve.route_of(instance.model_config)
     own = route.architecture in resolve.native.ARCHITECTURES and not route.hf_class
-    staged = own and hasattr(route.model_class, "make_empty_intermediate_tensors")
+    wanted = own and instance.parallel_config.pipeline_parallel_size > 1
+    staged = wanted and hasattr(route.model_class, "make_empty_intermediate_tensors")
     with registry.pipelined([route.architecture] if staged else []):
         return wrapped(*args, **kwargs)

@@ -38,10 +38,12 @@ def arrival(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
     from vllm_hijack.runtime import arrival
 
     given = _by_name(wrapped, args, kwargs)
+    if not given:  # the engine's config, which may yet be refused
+        wrapped()
+        instance.model_config.hijack_limits = arrival.Limits.of(instance)
+        return None
     if "prompt_ids" in given:  # the tokenizer is about to decode them
         arrival.check_ids("The prompt", given["prompt_ids"], 2**31)
-    elif not given:
-        instance.model_config.hijack_limits = arrival.Limits.of(instance)
     elif given["params"] is not None:
         inputs = given.get("processed_inputs") or given["inputs"]
         ids = [*inputs["prompt_token_ids"], *(inputs.get("encoder_prompt_token_ids") or ())]

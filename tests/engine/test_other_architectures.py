@@ -1,7 +1,6 @@
 """The rest of vLLM's registry: it runs, or needs a kernel and is refused by name."""
 
 import json
-import re
 from pathlib import Path
 
 import pytest
@@ -216,10 +215,10 @@ def test_every_class_in_the_registry_imports(results):
 
 
 def test_the_manual_gives_every_architecture_its_evidence(results):
-    rows = re.findall(r"^\| (.+?) \| (`.+) \|$", (ROOT / "docs/models.md").read_text(), re.M)
-    listed = {evidence: set(re.findall(r"`(\w+)`", names)) for evidence, names in rows}
-    tiny, dummy = listed["Tiny random weights"], listed["Untested: runs on dummy weights"]
-    others = (listed[evidence] for evidence in ("Untested: imports", "Refused"))
-    assert sorted([*tiny, *dummy, *set.union(*others)]) == sorted(results["registry"])
-    assert dummy == set(DUMMIES)
+    listed = json.loads((ROOT / "docs/data/stock.json").read_text())
+    assert sorted(name for names in listed.values() for name in names) == sorted(
+        results["registry"]
+    )
+    assert set(listed["Untested: runs on dummy weights"]) == set(DUMMIES)
+    tiny = listed["Real weights"] + listed["Tiny random weights"]
     assert len(tiny) == len([*ARCHITECTURES, *SEEING, "bart", "embedding"])

@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -65,7 +66,9 @@ def side_by_side(first, second):
 
 
 def run_all(cases, folders):
-    results = {name: attempt(routed, **arguments) for name, arguments in cases.items()}
+    questions(folders["stock"])
+    results = {"imported early": "vllm.model_executor.models.llama" in sys.modules}
+    results.update({name: attempt(routed, **arguments) for name, arguments in cases.items()})
     results["pair"] = attempt(side_by_side, folders["one/final"], folders["two/final"])
     results["tensor"] = attempt(generate, folders["one/final"], tensor_parallel_size=2, **TRUST)
     results["questions"] = [
@@ -207,6 +210,10 @@ def test_without_trust_no_code_runs(results, root):
 
 def test_the_configs_questions_get_answers(results):
     assert list(map(outcome, results["questions"])) == [(False, False)] * 2
+
+
+def test_making_the_config_imports_no_model_class(results):
+    assert not results["imported early"]
 
 
 def test_refusals(results):

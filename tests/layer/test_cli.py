@@ -187,3 +187,8 @@ def test_a_profiles_text_prints_in_an_ascii_locale(tmp_path):
     (tmp_path / "mine.toml").write_bytes('extends = "cpu"\ndescription = "Zo\u00eb"'.encode())
     done = cli("profiles", tmp_path / "mine.toml", env={"PYTHONIOENCODING": "ascii"}, check=True)
     assert "Zo\\xeb" in done.stdout
+
+
+def test_a_pack_that_starts_the_layer_while_it_is_imported_is_not_taken_half_built(tmp_path):
+    done = python("import eager", path=[add_pack(tmp_path, "eager", "import vllm")], check=False)
+    assert "before it has declared its patches" in done.stderr

@@ -44,4 +44,4 @@ def test_the_example_runs(source, tmp_path, route):
     assert "attention.packed_qkv" in run(tmp_path / "env/bin/vllm-hijack", "plan").stdout
     done = run(interpreter, shutil.copy(ROOT / "examples/chat.py", tmp_path))
     assert "Paris" in done.stdout
-    assert "attention.packed_qkv" in done.stdout
+    assert "attention.packed_qkv: applied" in done.stdout

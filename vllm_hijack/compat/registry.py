@@ -25,6 +25,24 @@ def text_architectures() -> dict[str, str]:
     return {module: name for name, (module, cls) in _GENERATION_MODELS.items() if name == cls}
 
 
+def module_of(model_config: Any) -> str | None:
+    """The module of vLLM's that holds the model's class, if one does.
+
+    It is not imported: that can initialise CUDA, after which no worker can be forked.
+    """
+    from vllm.model_executor.models import _MODELS, _OOT_MODELS
+
+    for name in model_config.hf_config.architectures:
+        if name in _OOT_MODELS:
+            package, _, module = _OOT_MODELS[name].__module__.rpartition(".")
+            return module if package == "vllm.model_executor.models" else None
+        if name in _MODELS:
+            fused = (None, "fp8", "compressed-tensors", "gptq_marlin")
+            apart = name == "MixtralForCausalLM" and model_config.quantization not in fused
+            return "mixtral_quant" if apart else _MODELS[name][0]
+    return None
+
+
 def builds_torch_model(engine_config: Any) -> bool:
     """Whether vLLM builds the model itself. Two of its executors hand it to an SDK."""
     return engine_config.device_config.device_type not in ("neuron", "openvino")

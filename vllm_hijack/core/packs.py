@@ -30,6 +30,10 @@ class Packs:
         """Take a module's top-level patches and capabilities, its `PATCHES` and its `PROFILES`."""
         if not isinstance(pack, ModuleType):
             raise PatchError("its entry point must name a module")
+        if getattr(pack.__spec__, "_initializing", False):
+            raise PatchError(
+                "it imports vLLM before it has declared its patches; import it in them"
+            )
         members = [*vars(pack).values(), *getattr(pack, "PATCHES", ())]
         patches = list(dict.fromkeys(m for m in members if isinstance(m, Patch)))
         for patch in patches:

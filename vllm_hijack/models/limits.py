@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from vllm_hijack.compat.registry import builds_torch_model
+from vllm_hijack.compat.registry import builds_torch_model, module_of
 from vllm_hijack.core.errors import UnsupportedError
 from vllm_hijack.models.resolve import route_of
 from vllm_hijack.models.rotary import fixed_up_to
@@ -38,9 +38,8 @@ _ONLY: dict[str, dict[str, tuple[Any, ...]]] = {
 
 def family_of(model_config: Any) -> str | None:
     """The module of vLLM's that holds the model's class, or None if the class is someone else's."""
-    route = route_of(model_config)
-    package, _, module = ("" if route.hf_class else route.model_class.__module__).rpartition(".")
-    return module if package == "vllm.model_executor.models" else None
+    stock = route_of(model_config).kind in ("vllm", "model_type")
+    return module_of(model_config) if stock else None
 
 
 def check(engine_config: Any) -> None:

@@ -10,6 +10,8 @@ import inspect
 import os
 import pkgutil
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Callable, Literal
@@ -44,6 +46,10 @@ class Choice:
     kind: Kind
     architecture: str
 
+    @property
+    def on_backend(self) -> bool:
+        return self.kind in ("transformers", "remote")
+
 
 class Route:
     """A choice, with the classes that it leads to in this process."""
@@ -58,7 +64,7 @@ class Route:
         """The Hugging Face class beneath the backend, on the routes that use it."""
         if self.kind == "remote":
             return remote.model_class(self._model)
-        return getattr(transformers, self.architecture) if self.kind == "transformers" else None
+        return _from_transformers(self.architecture) if self.kind == "transformers" else None
 
     @cached_property
     def model_class(self) -> type:
@@ -100,9 +106,10 @@ def settle(model_config: Any) -> None:
     config.architectures = [choice.architecture]
     if choice.kind == "transformers":
         # vLLM or the checkpoint may have brought a config class with other keys and defaults.
-        wanted = getattr(transformers, choice.architecture).config_class
+        wanted = _from_transformers(choice.architecture).config_class
         if not isinstance(config, wanted) and wanted.model_type == config.model_type:
-            model_config.hf_config = wanted.from_dict(config.to_dict())
+            with _refusing(f"transformers' {wanted.__name__} can't take this checkpoint's config"):
+                model_config.hf_config = wanted.from_dict(config.to_dict())
             model_config.hf_text_config = model_config.hf_config.get_text_config()
 
 
@@ -120,6 +127,8 @@ def configure(engine_config: Any) -> None:
                     f"The draft model {model.model} needs the Transformers backend, which can't "
                     "draft. Choose a draft model that has a class of vLLM's, or use [ngram]."
                 )
+            with _refusing(f"{route.architecture} is not one language model"):
+                model.hf_config.get_text_config()
             backend.configure(route.hf_class, engine_config)
 
 
@@ -155,6 +164,19 @@ def _choose(model: Any) -> Choice:
         f"for {model.model} (architectures {shorten(names)}, model_type {shorten(model_type)}). "
         f"{mend}."
     )
+
+
+@contextmanager
+def _refusing(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise UnsupportedError(f"{what}: {type(error).__name__}: {str(error)[:200]}") from error
+
+
+def _from_transformers(architecture: str) -> Any:
+    with _refusing(f"transformers' {architecture} can't be imported beside vLLM"):
+        return getattr(transformers, architecture)
 
 
 def _forced() -> bool:

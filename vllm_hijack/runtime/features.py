@@ -89,6 +89,9 @@ def _demands(config: Any) -> Iterator[tuple[Capability, str]]:
     for model in _models(config):
         if model.quantization:
             yield Capability.QUANTIZATION, f"quantization={model.quantization}"
+        choice = getattr(model, "hijack_choice", None)
+        if choice and choice.on_backend:  # transformers has PyTorch code for such layers
+            continue
         for key, capability in _LAYERS.items():
             if getattr(model.hf_text_config, key, None):
                 names = getattr(model.hf_config, "architectures", None) or [model.model]

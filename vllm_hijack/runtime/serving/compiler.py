@@ -26,7 +26,7 @@ def _build(backend: str, request: Any, tokenizer: Any) -> Any:
 
 
 def serve(pipe: Connection) -> None:
-    tokenizer, warm = None, set()
+    tokenizer, warm = None, set[str]()
     while True:
         backend, request, new = cloudpickle.loads(pipe.recv_bytes())
         if new is not None:
