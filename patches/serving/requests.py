@@ -52,6 +52,19 @@ def arrival(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
 
 
 @patch(
+    "serving.text_length",
+    f"{_SERVING}._normalize_prompt_text_to_input",
+    expect="(self, request, tokenizer, prompt, ...)",
+)
+def text_length(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+    """Refuse a vast prompt before it is tokenized, which would stall every other request."""
+    from vllm_hijack.runtime.serving.body import check_text
+
+    check_text(_by_name(wrapped, args, kwargs)["prompt"], instance.max_model_len)
+    return wrapped(*args, **kwargs)
+
+
+@patch(
     "serving.whole_batch",
     "vllm.entrypoints.llm.LLM._validate_and_add_requests",
     expect="(self, inputs, ...)",

@@ -7,6 +7,7 @@ import signal
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from support.adapters import requests_for, save_adapter
@@ -83,7 +84,7 @@ def killed_async(model, arguments):
         await engine.check_health()
         [pid] = pids(engine.engine)
         os.kill(pid, signal.SIGKILL)
-        wait_until(lambda: is_gone(pid))
+        wait_until(lambda: not psutil.pid_exists(pid))  # a zombie's threads may still be ending
         calls = (engine.engine.check_health_async(), complete_async(engine))
         errors = await asyncio.wait_for(asyncio.gather(*calls, return_exceptions=True), 60)
         engine.engine.model_executor.shutdown()
@@ -273,7 +274,6 @@ def test_the_variable_alone_and_the_run_command_switch_the_layer_on():
 
 @pytest.mark.parametrize("skip", ["", "executor.no_orphans"])
 def test_the_api_servers_engine_and_its_worker_are_patched_and_end_with_it(model, tmp_path, skip):
-    import psutil
     import requests
 
     (tmp_path / "mine.toml").write_text('extends = "cpu"')

@@ -19,6 +19,7 @@ PROFILES = {
     "absent": 'detect.files = ["/dev/no-such-card"]',
     "no_sdk": 'device.modules = ["no_such_sdk"]',
     "no_torch_device": 'device.type = "xpu"',
+    "bare": "capabilities = { prefix_caching = false, lora = false, tensor_parallel = false }",
     "narrow": 'limits.dtypes = ["bfloat16"]',
     "small_share": "defaults.kv_cache_share = 1e-9",
     "worker": 'device.worker = "my_worker.Mine"',
@@ -67,7 +68,11 @@ def results(tiny, tmp_path_factory):
         "cuda": {"env": {"VLLM_HIJACK_PROFILE": "cuda"}},
         "cuda_on_cpu": {"env": {"VLLM_HIJACK_PROFILE": "cuda"}, "device": "cpu"},
         "stock": {"env": {"VLLM_HIJACK_PROFILE": "stock"}},
-        "too_long": {"max_model_len": 2**32, "env": {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}},
+        "too_long": {
+            "model": tiny("gpt2"),  # which builds no table of that length
+            "max_model_len": 2**32,
+            "env": {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"},
+        },
         **{
             f"space={space}": {"env": {"VLLM_CPU_KVCACHE_SPACE": space}}
             for space in ("1", " 0.25 ", "0", "1e-5", "100000", "-1", "4GB")
@@ -76,6 +81,7 @@ def results(tiny, tmp_path_factory):
     for name, line in PROFILES.items():
         (folder / f"{name}.toml").write_text(f'extends = "cpu"\n{line}')
         cases[name] = {"env": {"VLLM_HIJACK_PROFILE": str(folder / f"{name}.toml")}}
+    cases["bare"].update(enable_prefix_caching=True, enable_lora=True, tensor_parallel_size=2)
     cases = {name: {"model": tiny("llama"), **case} for name, case in cases.items()}
     return fresh(start_each, cases, (tiny("llama"), tiny("qwen2")), path=[folder])
 
@@ -120,6 +126,9 @@ def test_the_space_variable_is_honoured(results):
         ("no_sdk", "no_such_sdk can't be imported"),
         ("no_torch_device", "no_torch_device is absent: torch says"),
         ("no_worker", "my_worker.Gone"),
+        ("bare", "enable_prefix_caching needs the capability prefix_caching"),
+        ("bare", "enable_lora needs the capability lora"),
+        ("bare", "tensor_parallel_size needs the capability tensor_parallel"),
         ("narrow", "dtype=float32 is not among"),
         ("too_long", "Lower max_model_len"),
         ("space=1e-5", "Raise it, or lower max_model_len"),

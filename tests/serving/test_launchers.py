@@ -28,11 +28,11 @@ def step(wrapped, engine, args, kwargs):
     asked = [group.prompt_token_ids[0] for group in engine.scheduler[0].waiting]
     if {FATAL} in asked:
         raise Unloadable("no", "none")
-    time.sleep(8 * ({SLOW} in asked) + 600 * ({STUCK} in asked))
+    time.sleep(15 * ({SLOW} in asked) + 600 * ({STUCK} in asked))
     return wrapped()
 '''
-# vLLM then takes a step of 6 s for a dead engine.
-IMPATIENT = {"VLLM_RPC_TIMEOUT": "2000", "VLLM_KEEP_ALIVE_ON_ENGINE_DEATH": "1"}
+# vLLM then takes a step of 12 s for a dead engine.
+IMPATIENT = {"VLLM_RPC_TIMEOUT": "4000", "VLLM_KEEP_ALIVE_ON_ENGINE_DEATH": "1"}
 
 
 def test_dash_m_with_two_workers_in_process_strict_and_with_the_checkpoints_defaults(
@@ -74,13 +74,14 @@ def test_a_killed_engine_fails_health_and_its_open_requests(model, tmp_path):
 
 
 def test_without_the_patches_each_fault_is_back(model, tmp_path):
-    skipped = ["api_key", "gate", "long_steps", "arrival"]
+    skipped = ["api_key", "gate", "long_steps", "arrival", "text_length"]
     env = {**IMPATIENT, "PYTHONPATH": str(add_pack(tmp_path / "site", "tricks", TRICKS))}
     env["VLLM_HIJACK_SKIP"] = ",".join(f"serving.{name}" for name in skipped)
     with serving(model, tmp_path, *ROOT, env=env) as server:
         assert server.complete("wrong").status_code == 200
         assert server.chat(max_completion_tokens=2).status_code == 400
         assert server.complete(prompt=[-1]).status_code == 500
+        assert "characters" not in server.complete(prompt=" " * (2**20 + 1)).text
         server.complete(prompt=[SLOW])
         assert server.get("/health").status_code == 500
 

@@ -10,6 +10,8 @@ from vllm_hijack.core.errors import UnsupportedError
 
 MAX_BYTES = 128 << 20
 MAX_DEPTH = 100
+MAX_PROMPTS = 16384
+MAX_STOPS = 1024
 
 
 def parse(raw: bytes | str, what: str = "The request") -> Any:
@@ -30,6 +32,22 @@ def parse(raw: bytes | str, what: str = "The request") -> Any:
             return value
         level = [v for item in nested for v in (item.values() if isinstance(item, dict) else item)]
     raise too_deep
+
+
+def check_counts(request: dict[str, Any]) -> None:
+    """Each prompt becomes a request of its own, and each stop is looked for at every token."""
+    for name, most in (("prompt", MAX_PROMPTS), ("input", MAX_PROMPTS), ("stop", MAX_STOPS)):
+        items = request.get(name)
+        # A list of token ids is one prompt.
+        if isinstance(items, list) and len(items) > most and not isinstance(items[0], int):
+            raise UnsupportedError(f"{name} has more than {most} entries. Send fewer at a time.")
+
+
+def check_text(text: str, max_model_len: int) -> None:
+    """Tokenizing holds up the whole server, so refuse first what no context could hold."""
+    most = max(32 * max_model_len, 1 << 20)
+    if len(text) > most:
+        raise UnsupportedError(f"The prompt has more than {most} characters. Shorten it.")
 
 
 def _finite(text: str) -> float:

@@ -86,6 +86,7 @@ async def _read(scope: dict[str, Any], receive: Any) -> bytes | None:
 async def _prepare(request: Any, route: str, state: Any) -> fields.Body:
     if not isinstance(request, dict):
         raise UnsupportedError("The request must be a JSON object.")
+    body.check_counts(request)
     chat = state.openai_serving_chat
     if "messages" in request:
         tokenizer = await chat.engine_client.get_tokenizer(None)
