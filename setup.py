@@ -8,6 +8,12 @@ from setuptools.command.build_py import build_py
 # Python runs this line at start-up, so the variable alone switches the layer on.
 START_UP_HOOK = 'import os; os.environ.get("VLLM_HIJACK_PROFILE") and __import__("vllm_hijack")\n'
 
+BESIDE_VLLM = [
+    "transformers>=4.45,<5",  # 5 turns PyTorch off beside torch 2.4
+    "pyarrow<21",  # later ones break the datasets that resolves here, then numpy 1.x
+    "setuptools",  # triton imports it without declaring it
+]
+
 
 class BuildWithHook(build_py):
     """Put the start-up hook at the top of site-packages, where only code can place a file."""
@@ -43,12 +49,9 @@ setup(
     # Floors are low so that installing the layer upgrades nothing in a deployment.
     install_requires=["wrapt>=1.14", "packaging>=20", "tomli>=1.1; python_version < '3.11'"],
     extras_require={
-        "vllm062": [
-            "vllm==0.6.2",
-            "transformers>=4.45,<5",  # 5 turns PyTorch off beside torch 2.4
-            "pyarrow<21",  # later ones break the datasets that resolves here, then numpy 1.x
-            "setuptools",  # triton imports it without declaring it
-        ],
+        "vllm062": ["vllm==0.6.2", *BESIDE_VLLM],
+        "vllm063": ["vllm==0.6.3.post1", *BESIDE_VLLM],
+        "vllm064": ["vllm==0.6.4.post1", *BESIDE_VLLM],
         "dev": [
             "build",
             "hypothesis",

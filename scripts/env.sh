@@ -2,7 +2,9 @@
 # It lives outside the checkout, so that a fresh clone reuses the 6 GB that vLLM brings.
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 home=${VLLM_HIJACK_ENVS:-${XDG_CACHE_HOME:-$HOME/.cache}/vllm-hijack}
-venv=$home/vllm062
+# The extra that gives the vLLM release: vllm062, vllm063 or vllm064.
+extra=${EXTRA:-vllm062}
+venv=$home/$extra
 cd "$root"
 
 find_python() {
@@ -27,7 +29,7 @@ if [ "$(cat "$venv/.installed" 2>/dev/null)" != "$wanted" ]; then
     [ -x "$venv/bin/python" ] || "$home/uv/bin/uv" venv --quiet --python "$python" "$venv"
     echo "Installing into $venv" >&2
     "$home/uv/bin/uv" pip install --python "$venv" --compile-bytecode \
-        --reinstall-package vllm-hijack --editable '.[vllm062,dev]'
+        --reinstall-package vllm-hijack --editable ".[$extra,dev]"
     echo "$wanted" >"$venv/.installed"
 fi
 export PATH="$venv/bin:$home/uv/bin:$PATH"
