@@ -44,7 +44,7 @@ def _catalogue(packs: Packs) -> str:
 def _entry(patch: Patch) -> str:
     facts = {
         f"{patch.how.capitalize()}s": ", ".join(f"`{target}`" for target in patch.targets),
-        "vLLM": ", ".join(patch.releases or SUPPORTED),
+        "vLLM": ", ".join(release for release in SUPPORTED if not patch.excuse(release)),
         "Needs": ", ".join(f"`{need.name}`" for need in patch.needs),
         "If a target differs": "the start stops" if patch.required else "the patch steps aside",
         "Early": "must be on before its module is imported" if patch.early else "",

@@ -57,6 +57,7 @@ def _examine(arguments: argparse.Namespace) -> dict[str, Any]:
             "python": platform.python_version(),
             **{name: dependencies.version(name) for name in _PACKAGES},
         },
+        "label": release.label() or None,
         "release": None,
         "profile": None,
     }
@@ -69,7 +70,12 @@ def _examine(arguments: argparse.Namespace) -> dict[str, Any]:
             findings.append(Finding(str(error), "", fatal=True))
 
     with reporting():
-        report["release"] = release.identify().release
+        found = release.identify()
+        report.update(release=found.release, path=str(found.path))
+        if found.mislabelled:
+            label = f"is labelled {found.label}" if found.label else "has no label"
+            problem = f"vLLM {label}, but its code is that of {found.release}, and is patched so"
+            findings.append(Finding(problem, "", fatal=False))
     with reporting():
         if settings.profile == "off":
             report["profile"] = {"name": "off", "why": "the layer is switched off"}
@@ -115,7 +121,8 @@ def _trial(environment: dict[str, str]) -> list[Finding]:
         if trial.returncode == 0:
             return []
         cause = (trial.stderr.strip().splitlines() or [f"exit status {trial.returncode}"])[-1]
-    mend = "for a missing or broken package: pip install '.[vllm062]' in vllm-hijack's checkout"
+    # Not an extra of ours: that would put PyPI's vLLM and torch in the place of a vendor's.
+    mend = "install the package that it names; `pip check` lists what vLLM lacks"
     return [Finding(f"vLLM does not start: {cause}", "" if "vllm_hijack." in cause else mend, True)]
 
 
@@ -140,7 +147,8 @@ def _print(report: dict[str, Any]) -> None:
             ("hardware", f"{hardware['processor']}, {hardware['cores']} cores{memory}"),
             ("profile", f"{profile['name']} ({profile['why']})" if profile else "none"),
             ("vLLM's code", report["release"] or "not a supported release"),
-            *((name, version or "not installed") for name, version in report["versions"].items()),
+            ("vLLM's label", report["label"] or "none"),
+            *((n, v or "not installed") for n, v in report["versions"].items() if n != "vllm"),
         ]
     )
     for finding in report["findings"]:

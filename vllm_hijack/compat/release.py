@@ -6,17 +6,51 @@ import importlib.metadata
 from dataclasses import dataclass
 from pathlib import Path
 
+from packaging.version import InvalidVersion, Version
+
 from vllm_hijack.core.errors import UnsupportedError
 from vllm_hijack.core.source import package_file
 
-# For each release: files that it was the first to have, and files that the next one added.
+# Files that each release added (+) or removed (-), all outside the models and the devices. Most
+# of them decide, so that a fork may backport or drop a few and still be known for what it is.
 _LANDMARKS = {
     "0.6.2": (
-        ("engine/multiprocessing/engine.py", "model_executor/models/mllama.py"),
-        ("model_executor/models/registry.py",),
+        "+engine/multiprocessing/client.py",
+        "+engine/multiprocessing/engine.py",
+        "+compilation/backends.py",
+        "-entrypoints/openai/rpc/server.py",
+        "-triton_utils/sample.py",
+    ),
+    "0.6.3": (
+        "+model_executor/models/registry.py",
+        "+model_executor/models/interfaces_base.py",
+        "+forward_context.py",
+        "+core/placeholder_block_space_manager.py",
+        "-core/embedding_model_block_manager.py",
+    ),
+    "0.6.3.post1": (
+        "+core/block_manager.py",
+        "-core/block_manager_v1.py",
+        "-core/block_manager_v2.py",
+    ),
+    # 0.6.4 differs from this in no way that a patch sees.
+    "0.6.4.post1": (
+        "+core/evictor.py",
+        "+logits_process.py",
+        "+multimodal/inputs.py",
+        "+transformers_utils/detokenizer_utils.py",
+        "-_core_ext.py",
+    ),
+    "0.6.5": (
+        "+lora/peft_helper.py",
+        "+entrypoints/utils.py",
+        "+worker/pooling_model_runner.py",
+        "-lora/punica.py",
+        "-compilation/levels.py",
     ),
 }
-SUPPORTED = tuple(_LANDMARKS)
+#: The last landmarks are there only to know where support ends.
+SUPPORTED = tuple(_LANDMARKS)[:-1]
 
 
 @dataclass(frozen=True)
@@ -27,24 +61,45 @@ class Installation:
     label: str
     path: Path
 
+    @property
+    def mislabelled(self) -> bool:
+        """The label names another release, or none. A vendor's `+suffix` doesn't count."""
+        try:
+            labelled = Version(self.label)
+        except InvalidVersion:
+            return True
+        return labelled.is_devrelease or labelled.release != Version(self.release).release
+
 
 def identify() -> Installation:
     """Raises UnsupportedError, saying what was found, unless a supported vLLM is installed."""
     mend = (
-        f"vllm-hijack supports vLLM {', '.join(SUPPORTED)}: run `pip install '.[vllm062]'` in "
-        "its checkout, or switch the layer off with VLLM_HIJACK_PROFILE=off."
+        f"vllm-hijack supports vLLM {', '.join(SUPPORTED)}: install one, as with `pip install "
+        "'.[vllm062]'` in its checkout, or switch the layer off with VLLM_HIJACK_PROFILE=off."
     )
     try:
         path = package_file("vllm").parent
     except LookupError as error:
         raise UnsupportedError(f"Found no vLLM: {error}. {mend}") from None
-    for release, (own, later) in _LANDMARKS.items():
-        if all((path / f).exists() for f in own) and not any((path / f).exists() for f in later):
-            return Installation(release, label(), path)
+    release = release_at(path)
+    if release in SUPPORTED:
+        return Installation(release, label(), path)
+    code = f"that of {release} or later" if release else f"older than {SUPPORTED[0]}"
     raise UnsupportedError(
-        f"Found vLLM {label() or 'with no version'} at {path}, whose code is not that of a "
-        f"supported release. {mend}"
+        f"Found vLLM {label() or 'with no version'} at {path}, whose code is {code}, and not "
+        f"that of a supported release. {mend}"
     )
+
+
+def release_at(package: Path) -> str:
+    """The last release whose changes the package in this folder has, or nothing."""
+    reached = ""
+    for release, landmarks in _LANDMARKS.items():
+        votes = sum((package / mark[1:]).exists() == (mark[0] == "+") for mark in landmarks)
+        if 2 * votes < len(landmarks):
+            break
+        reached = release
+    return reached
 
 
 def label() -> str:

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from packaging.version import Version
-
 from vllm_hijack.core.errors import PatchError, shorten, suggest
 from vllm_hijack.core.profile import Profile
 from vllm_hijack.core.record import Patch
@@ -64,9 +62,9 @@ def make_plan(
     _check_names(patches, skip)
     sources = Sources()
     decisions = {}
-    for patch in sorted(patches, key=lambda p: p.id):
+    for patch in sorted((p.on(release) for p in patches), key=lambda p: p.id):
         excuse = _excuse(patch, release, profile, skip)
-        decisions[patch.id] = Decision(patch, False, excuse) if excuse else _check(patch, sources)
+        decisions[patch.id] = Decision(patch, False, excuse) if excuse else check(patch, sources)
     for winner in [d.patch for d in decisions.values() if d.selected]:
         for loser in winner.supersedes:
             reason = f"superseded by {winner.id}"
@@ -108,15 +106,14 @@ def _excuse(patch: Patch, release: str, profile: Profile, skip: tuple[str, ...])
     """Why the patch is not wanted, whatever its targets look like."""
     if patch.id in skip or patch.group in skip:
         return "skipped by VLLM_HIJACK_SKIP"
-    if patch.fixed_in and Version(release) >= Version(patch.fixed_in):
-        return f"needless since vLLM {patch.fixed_in}"
-    if patch.releases and Version(release) not in map(Version, patch.releases):
-        return f"for vLLM {', '.join(patch.releases)} only"
+    if excuse := patch.excuse(release):
+        return excuse
     lacking = [need.name for need in patch.needs if not profile.supports(need)]
     return f"profile {profile.name} lacks {', '.join(lacking)}" if lacking else None
 
 
-def _check(patch: Patch, sources: Sources) -> Decision:
+def check(patch: Patch, sources: Sources) -> Decision:
+    """Whether each target is as the patch expects."""
     definitions = []
     for target in patch.targets:
         try:

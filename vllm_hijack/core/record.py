@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any, Callable, Literal, TypeVar, get_args
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Callable, Literal, Union, get_args
 
 from packaging.version import InvalidVersion, Version
 
@@ -14,7 +14,8 @@ from vllm_hijack.core.capability import Capability
 from vllm_hijack.core.errors import PatchError, suggest
 
 How = Literal["wrap", "decorate", "replace"]
-T = TypeVar("T")
+#: A dotted name, or the name from each release on. An empty name means that it is gone.
+Target = Union[str, Mapping[str, str]]
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,8 @@ class Patch:
     """Made by `patch`, which describes the fields."""
 
     id: str
-    targets: tuple[str, ...]
+    #: For each target, pairs of a first release and the name from then on, oldest first.
+    places: tuple[tuple[tuple[str, str], ...], ...]
     function: Callable[..., Any]
     reason: str
     how: How
@@ -36,6 +38,27 @@ class Patch:
     clears: tuple[str, ...]
 
     @property
+    def targets(self) -> tuple[str, ...]:
+        """Every dotted name that is patched, on one release or another."""
+        return tuple(dict.fromkeys(name for place in self.places for _, name in place if name))
+
+    def on(self, release: str) -> Patch:
+        """The record with only the targets of this release."""
+        reached = ([p for p in place if Version(p[0]) <= Version(release)] for place in self.places)
+        return replace(self, places=tuple(tuple(place[-1:]) for place in reached))
+
+    def excuse(self, release: str) -> str | None:
+        """Why the patch is not for this release, if it is not."""
+        version = Version(release)
+        if self.fixed_in and version >= Version(self.fixed_in):
+            return f"needless since vLLM {self.fixed_in}"
+        # Naming a release names its post-releases too.
+        names = {version, Version(version.base_version)}
+        if self.releases and names.isdisjoint(map(Version, self.releases)):
+            return f"for vLLM {', '.join(self.releases)} only"
+        return None if self.on(release).targets else f"vLLM {release} has no such code"
+
+    @property
     def group(self) -> str:
         return self.id.partition(".")[0]
 
@@ -47,7 +70,7 @@ class Patch:
 
 def patch(
     id: str,
-    target: str | Iterable[str],
+    target: Target | Iterable[Target],
     *,
     how: How = "wrap",
     expect: str | Iterable[str] = "",
@@ -66,7 +89,8 @@ def patch(
     Args:
         id: A stable `group.name`.
         target: The dotted name of what is patched, where it is defined. With several, the plan
-            selects the patch for all of them or for none.
+            selects the patch for all of them or for none. One that moved is a mapping from a
+            release to its name from then on: `{"0.6.2": "vllm.a.f", "0.6.4": "vllm.b.f"}`.
         how: `wrap` takes a wrapt wrapper, `(wrapped, instance, args, kwargs)`. `decorate` and
             `replace` take a function from the original to what stands in its place, with no
             proxy between. Only one patch may `replace` a target.
@@ -84,7 +108,7 @@ def patch(
     def declare(function: Callable[..., Any]) -> Patch:
         record = Patch(
             id=id,
-            targets=_several(target),
+            places=tuple(_place(id, one) for one in _several(target)),
             function=function,
             reason=inspect.getdoc(function) or "",
             how=how,
@@ -105,10 +129,27 @@ def patch(
     return declare
 
 
-def _several(value: T | Iterable[T]) -> tuple[T, ...]:
-    if isinstance(value, str) or not isinstance(value, Iterable):
+def _several(value: Any) -> tuple[Any, ...]:
+    if isinstance(value, (str, Mapping)) or not isinstance(value, Iterable):
         return (value,)
     return tuple(value)
+
+
+def _place(id: str, target: Target) -> tuple[tuple[str, str], ...]:
+    if not isinstance(target, Mapping):
+        return (("0", target),)
+    for release in target:
+        if not _is_release(release):
+            raise PatchError(f"Patch {id!r}: {release!r} is not a release, such as '0.6.2'.")
+    return tuple(sorted(target.items(), key=lambda pair: Version(pair[0])))
+
+
+def _is_release(text: str) -> bool:
+    try:
+        Version(text)
+    except (InvalidVersion, TypeError):
+        return False
+    return True
 
 
 def _problem(record: Patch) -> str | None:
@@ -124,9 +165,7 @@ def _problem(record: Patch) -> str | None:
     if not all(isinstance(need, Capability) for need in record.needs):
         return "needs takes Capability objects, such as Capability.LORA."
     for release in filter(None, (*record.releases, record.fixed_in)):
-        try:
-            Version(release)
-        except InvalidVersion:
+        if not _is_release(release):
             return f"{release!r} is not a release, such as '0.6.2'."
     parameters = (
         ("wrapped", "instance", "args", "kwargs") if record.how == "wrap" else ("original",)

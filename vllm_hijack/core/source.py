@@ -59,18 +59,16 @@ class Definition:
 
 
 class Sources:
-    """Finds definitions, parsing each file once."""
+    """Finds definitions, parsing each file once. A package in `folder` hides an installed one."""
 
-    def __init__(self) -> None:
+    def __init__(self, folder: Path | None = None) -> None:
+        self._folder = folder
         self._trees: dict[Path, ast.Module] = {}
 
     def find(self, target: str) -> Definition:
         """Raises LookupError, with the cause, if `target` is not defined in a source file."""
-        package, *attributes = target.split(".")
-        module, path = package, package_file(package)
-        while len(attributes) > 1 and (child := _submodule(path, attributes[0])):
-            module, path = f"{module}.{attributes.pop(0)}", child
-        body = self._parse(path).body
+        module, path, attributes = self.locate(target, keep=1)
+        body = self.parse(path).body
         for name in attributes:
             nodes = tuple(bindings(body, name))
             if not nodes:
@@ -78,7 +76,16 @@ class Sources:
             body = nodes[-1].body if isinstance(nodes[-1], ast.ClassDef) else []
         return Definition(module, tuple(attributes), path, nodes)
 
-    def _parse(self, path: Path) -> ast.Module:
+    def locate(self, name: str, keep: int = 0) -> tuple[str, Path, list[str]]:
+        """The deepest module in a dotted name, its file, and the `keep` or more parts after it."""
+        module, *rest = name.split(".")
+        own = self._folder and self._folder / module / "__init__.py"
+        path = own if own and own.is_file() else package_file(module)
+        while len(rest) > keep and (child := _submodule(path, rest[0])):
+            module, path = f"{module}.{rest.pop(0)}", child
+        return module, path, rest
+
+    def parse(self, path: Path) -> ast.Module:
         if path not in self._trees:
             try:
                 self._trees[path] = ast.parse(path.read_bytes(), str(path))
