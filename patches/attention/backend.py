@@ -10,7 +10,7 @@ from vllm_hijack import Capability, patch
 @patch(
     "attention.backend",
     "vllm.attention.selector.get_attn_backend",
-    expect="(num_heads, head_size, ...)",
+    expect=("(num_heads, head_size, ...)", "(head_size, ...)"),
     needs=Capability.PORTABLE_RUNTIME,
     required=True,
 )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from vllm_hijack import Capability, patch
+from vllm_hijack.compat import configs
 
 
 @patch(
@@ -21,7 +22,7 @@ def no_model_window(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None
 @patch(
     "attention.layer_windows",
     "vllm.model_executor.model_loader.get_model",
-    expect="(*, model_config, ...)",
+    expect=("(*, model_config, ...)", "(*, vllm_config)"),
     needs=Capability.PORTABLE_RUNTIME,
     required=True,
 )
@@ -30,7 +31,7 @@ def layer_windows(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
     from vllm_hijack.models.windows import set_windows
 
     model = wrapped(*args, **kwargs)
-    set_windows(model, kwargs["model_config"].hf_text_config)
+    set_windows(model, configs.given_to(wrapped, args, kwargs).model_config.hf_text_config)
     return model
 
 

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from vllm_hijack import patch
+from vllm_hijack.compat import configs
 
 # Set while vLLM reads a checkpoint. The program's own use of transformers stays as it was.
 _READING: ContextVar[bool] = ContextVar("reading", default=False)
@@ -23,15 +24,18 @@ def _reading(read: Any, args: Any, kwargs: Any) -> Any:
 @patch(
     "config.normalise",
     "vllm.transformers_utils.config.get_config",
-    expect="(model, trust_remote_code, revision, code_revision, rope_scaling, rope_theta, ...)",
+    expect="(model, trust_remote_code, revision, code_revision, ...)",
 )
 def normalise(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
     """Spell the config as vLLM's classes read it. Newer transformers drops or renames keys."""
     from vllm_hijack.models.config import normalise
 
     given = inspect.signature(wrapped).bind(*args, **kwargs).arguments
+    given.update(kwargs)  # from 0.6.4 the rope arguments are among **kwargs
     overrides = {key: given[key] for key in ("rope_scaling", "rope_theta") if given.get(key)}
-    return normalise(_reading(wrapped, args, kwargs), overrides)
+    config = normalise(_reading(wrapped, args, kwargs), overrides)
+    configs.name_rope_kinds(config)
+    return config
 
 
 @patch(

@@ -5,14 +5,17 @@ from __future__ import annotations
 from typing import Any
 
 from vllm_hijack import layer, patch
+from vllm_hijack.compat import configs
+from vllm_hijack.compat.targets import ENGINE_CONFIG_MADE
 
 
-@patch("config.features", "vllm.config.EngineConfig.__post_init__", expect="(self)", required=True)
+@patch("config.features", ENGINE_CONFIG_MADE, expect="(self)", required=True)
 def features(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:
     """Refuse by name, before any weight loads, a setting or a model that the profile rules out."""
     from vllm_hijack.runtime.features import check
 
-    check(instance, layer.active_profile())
+    if configs.is_whole(instance):
+        check(instance, layer.active_profile())
     wrapped(*args, **kwargs)
 
 

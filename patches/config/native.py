@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from vllm_hijack import patch
-from vllm_hijack.compat import registry
+from vllm_hijack.compat import configs, registry
+from vllm_hijack.compat.targets import ENGINE_CONFIG_MADE
 
 
 @patch(
@@ -21,13 +22,13 @@ def native_classes(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
         return with_text_dtype(wrapped(*args, **kwargs))
 
 
-@patch("config.native_prepare", "vllm.config.EngineConfig.__post_init__", expect="(self)")
+@patch("config.native_prepare", ENGINE_CONFIG_MADE, expect="(self)")
 def native_prepare(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:
     """Tell a native class `max_model_len`, and let it refuse before any worker starts."""
     from vllm_hijack.models.native.engine import prepare
 
     wrapped(*args, **kwargs)
-    if registry.builds_torch_model(instance):
+    if configs.is_whole(instance) and registry.builds_torch_model(instance):
         prepare(instance)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 from vllm_hijack import patch
@@ -10,7 +11,7 @@ from vllm_hijack import patch
 @patch(
     "dependencies.guided_imports",
     "vllm.model_executor.guided_decoding.get_local_guided_decoding_logits_processor",
-    expect="(guided_decoding_backend, guided_options, tokenizer)",
+    expect=("(guided_decoding_backend, guided_options, tokenizer)", "(guided_params, tokenizer)"),
 )
 def guided_imports(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
     """For `LLM.generate`, import outlines without pyairports, and the enforcer on new transformers.
@@ -19,8 +20,11 @@ def guided_imports(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
     """
     from vllm_hijack.runtime.serving import drift
 
-    def build(guided_decoding_backend: str, guided_options: Any, tokenizer: Any) -> Any:
-        drift.prepare(guided_decoding_backend, bool(guided_options.guided_grammar))
-        return wrapped(guided_decoding_backend, guided_options, tokenizer)
-
-    return build(*args, **kwargs)
+    given = inspect.signature(wrapped).bind(*args, **kwargs).arguments
+    if guide := given.get("guided_params"):
+        drift.prepare(guide.backend, bool(guide.grammar))
+    else:
+        drift.prepare(
+            given["guided_decoding_backend"], bool(given["guided_options"].guided_grammar)
+        )
+    return wrapped(*args, **kwargs)

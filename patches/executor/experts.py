@@ -30,7 +30,7 @@ def expert_routing(original: Any) -> Any:
     "executor.experts",
     f"{_MODULE}.fused_experts",
     how="replace",
-    expect="07129f814a1c",
+    expect=("07129f814a1c", "c56035794e8b"),
     needs=Capability.PORTABLE_RUNTIME,
 )
 def experts(original: Any) -> Any:
@@ -45,3 +45,22 @@ def experts(original: Any) -> Any:
         return mix(hidden_states, w1, w2, topk_weights, topk_ids)
 
     return fused_experts
+
+
+@patch(
+    "executor.expert_layer",
+    "vllm.model_executor.layers.fused_moe.layer.UnquantizedFusedMoEMethod.apply",
+    how="replace",
+    expect="8b4fb110b6d2",
+    releases="0.6.4",
+    needs=Capability.PORTABLE_RUNTIME,
+)
+def expert_layer(original: Any) -> Any:
+    """Give the layer of experts its kernel. vLLM imports one only where it has found a GPU."""
+    from vllm_hijack.ops.moe import mix
+
+    def apply(self: Any, layer: Any, x: Any, **routing: Any) -> Any:
+        chosen = layer.select_experts(hidden_states=x, **routing)
+        return mix(x, layer.w13_weight, layer.w2_weight, *chosen)
+
+    return apply

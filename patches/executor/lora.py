@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from vllm_hijack import Capability, patch
+from vllm_hijack.compat.targets import block_manager
 from vllm_hijack.core.errors import UnsupportedError
 
 
@@ -52,7 +53,7 @@ def lora_scales(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
 
 @patch(
     "executor.lora_prefixes",
-    "vllm.core.block_manager_v2.BlockSpaceManagerV2._allocate_sequence",
+    block_manager("_allocate_sequence"),
     expect="(self, seq)",
     needs=(Capability.LORA, Capability.PREFIX_CACHING),
 )

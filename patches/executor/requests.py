@@ -36,3 +36,26 @@ def fail_queued(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:
     if (args[1] if len(args) > 1 else kwargs.get("request_id")) is None:
         instance.get_new_and_aborted_requests()
     wrapped(*args, **kwargs)
+
+
+@patch(
+    "executor.parallel_samples",
+    (
+        "vllm.sequence.ParallelSampleSequenceGroup.add_request",
+        "vllm.sequence.ParallelSampleSequenceGroup.maybe_assemble_group",
+        "vllm.engine.llm_engine.LLMEngine.abort_request",
+    ),
+    how="decorate",
+    expect=("(request_id, engine, params, **kwargs)", "(self, seq_group)", "(self, request_id)"),
+    releases="0.6.4",
+)
+def parallel_samples(original: Any) -> Any:
+    """Keep the samples of a request with `n > 1` together, where each is a request of its own.
+
+    In vLLM an abort misses them, a stream ends with the first of them, a seed makes them all
+    alike, and their memory is never freed.
+    """
+    from vllm_hijack.runtime import samples
+
+    method = getattr(samples, original.__name__)
+    return lambda *args, **kwargs: method(original, *args, **kwargs)

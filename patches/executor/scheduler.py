@@ -5,16 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 from vllm_hijack import Capability, patch
-
-_MANAGER = "vllm.core.block_manager_v2.BlockSpaceManagerV2"
+from vllm_hijack.compat.targets import block_manager
 
 
 @patch(
     "executor.preemption_mode",
     (
         "vllm.core.scheduler.Scheduler._preempt",
-        "vllm.core.block_manager_v1.BlockSpaceManagerV1.can_swap_in",
-        f"{_MANAGER}.can_swap_in",
+        {"0.6.2": "vllm.core.block_manager_v1.BlockSpaceManagerV1.can_swap_in", "0.6.3.post1": ""},
+        block_manager("can_swap_in"),
     ),
     expect="(self, seq_group, ...)",
 )
@@ -45,7 +44,7 @@ def preemption_mode(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
 
 @patch(
     "executor.swap_room",
-    f"{_MANAGER}.can_swap_in",
+    block_manager("can_swap_in"),
     how="decorate",
     expect="(self, seq_group, num_lookahead_slots)",
     needs=Capability.SWAP,
@@ -60,8 +59,8 @@ def swap_room(original: Any) -> Any:
 @patch(
     "executor.filled_blocks",
     (
-        f"{_MANAGER}.mark_blocks_as_computed",
-        f"{_MANAGER}.get_common_computed_block_ids",
+        block_manager("mark_blocks_as_computed"),
+        block_manager("get_common_computed_block_ids"),
         "vllm.core.block.prefix_caching_block.PrefixCachingBlockAllocator._allocate_block_id",
     ),
     how="decorate",

@@ -58,7 +58,7 @@ def init_device(original: Any) -> Any:
     "executor.cache_size",
     "vllm.worker.worker.Worker.determine_num_available_blocks",
     how="replace",
-    expect="76f57bfd0d7c",
+    expect=("76f57bfd0d7c", "4543935502be", "9da16d87a4e4", "c42f5a42a656"),
     needs=Capability.PORTABLE_RUNTIME,
     required=True,
 )

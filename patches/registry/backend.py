@@ -7,11 +7,10 @@ from typing import Any
 from vllm_hijack import patch
 
 _QUESTIONS = (
-    "contains_seqlen_agnostic_layers",
     "get_head_size",
     "get_hf_config_sliding_window",
-    "get_layers_block_type",
     "get_num_attention_heads",
+    "get_num_attention_layers",
     "get_num_kv_heads",
     "get_num_layers",
 )
@@ -19,7 +18,10 @@ _QUESTIONS = (
 
 @patch(
     "registry.backend_cache",
-    [f"vllm.config.ModelConfig.{name}" for name in _QUESTIONS],
+    [
+        *(f"vllm.config.ModelConfig.{name}" for name in _QUESTIONS),
+        {"0.6.2": "vllm.config.ModelConfig.contains_seqlen_agnostic_layers", "0.6.3": ""},
+    ],
     expect=("(self)", "(self, parallel_config)"),
 )
 def backend_cache(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:

@@ -6,13 +6,14 @@ from functools import partial
 from typing import Any
 
 from vllm_hijack import Capability, patch
+from vllm_hijack.compat import configs
+from vllm_hijack.compat.targets import ENGINE_CONFIG_MADE
 
 _INITIALIZE = "vllm.model_executor.model_loader.loader._initialize_model"
-_ITS_SIGNATURE = "(model_config, load_config, lora_config, cache_config, ...)"
-
-
-def _configs(model_config: Any, load_config: Any, *_: Any, **__: Any) -> tuple[Any, Any]:
-    return model_config, load_config
+_ITS_SIGNATURE = (
+    "(model_config, load_config, lora_config, cache_config, ...)",
+    "(vllm_config, ...)",
+)
 
 
 @patch("registry.repairs", _INITIALIZE, expect=_ITS_SIGNATURE)
@@ -21,20 +22,11 @@ def repairs(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
     from vllm_hijack.models.limits import family_of
     from vllm_hijack.models.repairs import build_repaired
 
-    from vllm.model_executor.model_loader.loader import _get_quantization_config
-
-    def build() -> Any:
-        return wrapped(*args, **kwargs)
-
-    def repaired(
-        model_config: Any, load_config: Any, lora_config: Any, cache_config: Any, *_: Any, **__: Any
-    ) -> Any:
-        if not (family := family_of(model_config)):
-            return build()
-        quant_config = _get_quantization_config(model_config, load_config)
-        return build_repaired(build, family, model_config, cache_config, quant_config)
-
-    return repaired(*args, **kwargs)
+    given, build = configs.given_to(wrapped, args, kwargs), partial(wrapped, *args, **kwargs)
+    if not (configs.is_outermost(given) and (family := family_of(given.model_config))):
+        return build()
+    quant_config = configs.quant_config(given)
+    return build_repaired(build, family, given.model_config, given.cache_config, quant_config)
 
 
 @patch("registry.audit", _INITIALIZE, expect=_ITS_SIGNATURE)
@@ -46,12 +38,14 @@ def audit(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
     from vllm_hijack.models.audit import audit_first_load
     from vllm_hijack.models.resolve import route_of
 
-    model_config, load_config = _configs(*args, **kwargs)
-    model, route = wrapped(*args, **kwargs), route_of(model_config)
+    given = configs.given_to(wrapped, args, kwargs)
+    if not configs.is_outermost(given):
+        return wrapped(*args, **kwargs)
+    model, route = wrapped(*args, **kwargs), route_of(given.model_config)
     # Under these formats the first `load_weights` is a trainer's, and may be partial.
-    reads = load_config.load_format not in ("dummy", "sharded_state")
+    reads = given.load_config.load_format not in ("dummy", "sharded_state")
     if reads and hasattr(model, "load_weights") and not route.hf_class:  # the backend has its own
-        audit_first_load(model, model_config, strict=route.kind == "model_type")
+        audit_first_load(model, given.model_config, strict=route.kind == "model_type")
     return model
 
 
@@ -63,7 +57,7 @@ def layouts(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
     from vllm_hijack.models.weights import load_through
 
     model = wrapped(*args, **kwargs)
-    model_type = _configs(*args, **kwargs)[0].hf_config.model_type
+    model_type = configs.given_to(wrapped, args, kwargs).model_config.hf_config.model_type
     if model_type in MODEL_TYPES and hasattr(model, "load_weights"):
         load_through(model, partial(in_older_layout, model_type))
     return model
@@ -72,25 +66,27 @@ def layouts(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
 @patch(
     "registry.own_head",
     "vllm.model_executor.model_loader.get_model",
-    expect="(*, model_config, load_config, ...)",
+    expect=("(*, model_config, load_config, ...)", "(*, vllm_config)"),
 )
 def own_head(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
     """Use a head that differs from the embedding, with a warning, though the config ties them."""
     from vllm_hijack.models.heads import untie_if_different
     from vllm_hijack.models.resolve import route_of
 
-    if not route_of(kwargs["model_config"]).hf_class:  # the backend unties as it loads
-        untie_if_different(kwargs["model_config"], kwargs["load_config"])
+    given = configs.given_to(wrapped, args, kwargs)
+    if not route_of(given.model_config).hf_class:  # the backend unties as it loads
+        untie_if_different(given.model_config, given.load_config)
     return wrapped(*args, **kwargs)
 
 
-@patch("registry.limits", "vllm.config.EngineConfig.__post_init__", expect="(self)")
+@patch("registry.limits", ENGINE_CONFIG_MADE, expect="(self)")
 def limits(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:
     """Refuse by name a model's setting that its class would ignore and no repair covers."""
     from vllm_hijack.models.limits import check
 
     wrapped(*args, **kwargs)
-    check(instance)
+    if configs.is_whole(instance):
+        check(instance)
 
 
 @patch(

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from vllm_hijack import patch
-from vllm_hijack.compat import registry
+from vllm_hijack.compat import configs, registry
+from vllm_hijack.compat.targets import ENGINE_CONFIG_MADE, SINCE_063
 from vllm_hijack.core.settings import exported
 
 _MODEL_CONFIG = "vllm.config.ModelConfig"
@@ -29,6 +30,19 @@ def choose(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
 
 
 @patch(
+    "registry.traits",
+    "vllm.model_executor.models.registry._ModelRegistry.inspect_model_cls",
+    expect="(self, architectures)",
+    releases=SINCE_063,
+)
+def traits(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+    """Answer the config's questions about a model that takes another route than the registry."""
+    if isinstance(args[0] if args else kwargs["architectures"], registry.Unregistered):
+        return registry.traits_of_unregistered()
+    return wrapped(*args, **kwargs)
+
+
+@patch(
     "registry.resolve",
     "vllm.model_executor.model_loader.utils.get_model_architecture",
     expect="(model_config)",
@@ -43,12 +57,12 @@ def resolve(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> tuple[type, 
     return route.model_class, route.architecture
 
 
-@patch("registry.configure", "vllm.config.EngineConfig.__post_init__", expect="(self)")
+@patch("registry.configure", ENGINE_CONFIG_MADE, expect="(self)")
 def configure(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:
     """Log each model's route, and refuse before any weight loads what the route can't run."""
     from vllm_hijack.models import resolve
 
-    if not registry.builds_torch_model(instance):
+    if not (configs.is_whole(instance) and registry.builds_torch_model(instance)):
         return wrapped(*args, **kwargs)
     with exported(_FORK_SAFE):
         resolve.configure(instance)

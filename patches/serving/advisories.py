@@ -61,7 +61,7 @@ def pickled_adapters(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any
     "serving.no_prompt_dumps",
     "vllm.worker.model_runner.ModelRunner.execute_model",
     how="replace",
-    expect="8400bb326c53",
+    expect=("8400bb326c53", "6d43ff6f9bf8", "5bbe7e64123a"),
 )
 def no_prompt_dumps(original: Any) -> Any:
     """Write no batch, with its users' prompts, to the temp folder when a step fails.

@@ -37,24 +37,6 @@ def gate(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
 
 
 @patch(
-    "serving.guides",
-    "vllm.model_executor.guided_decoding.get_guided_decoding_logits_processor",
-    expect="async (guided_decoding_backend, request, tokenizer)",
-)
-def guides(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-    """Compile a guide in another process, within a time limit. A plain request needs no backend."""
-    from vllm_hijack.runtime.serving import guided
-
-    async def build(guided_decoding_backend: str, request: Any, tokenizer: Any) -> Any:
-        field = guided.guide_of(request)
-        if field is None:
-            return None
-        return await guided.COMPILER.compile(field, guided_decoding_backend, request, tokenizer)
-
-    return build(*args, **kwargs)
-
-
-@patch(
     "serving.one_tool_call",
     (f"{_CHAT}.chat_completion_full_generator", f"{_CHAT}.chat_completion_stream_generator"),
     expect="async (self, request, ...)",

@@ -14,7 +14,7 @@ _STEP_SECONDS = 3600
 @patch(
     "serving.long_steps",
     (
-        "vllm.engine.multiprocessing.engine.MQLLMEngine.__init__",
+        {"0.6.2": "vllm.engine.multiprocessing.engine.MQLLMEngine.__init__", "0.6.4": ""},
         "vllm.engine.async_llm_engine.ENGINE_ITERATION_TIMEOUT_S",
     ),
     how="decorate",

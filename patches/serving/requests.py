@@ -6,6 +6,8 @@ import inspect
 from typing import Any
 
 from vllm_hijack import patch
+from vllm_hijack.compat import configs, requests
+from vllm_hijack.compat.targets import ENGINE_CONFIG_MADE
 
 _ENGINE = "vllm.engine.llm_engine.LLMEngine"
 _SERVING = "vllm.entrypoints.openai.serving_engine.OpenAIServing"
@@ -18,7 +20,7 @@ def _by_name(wrapped: Any, args: Any, kwargs: Any) -> dict[str, Any]:
 @patch(
     "serving.arrival",
     (
-        "vllm.config.EngineConfig.__post_init__",
+        ENGINE_CONFIG_MADE,
         f"{_ENGINE}._add_processed_request",
         f"{_SERVING}._log_inputs",
         f"{_SERVING}._normalize_prompt_tokens_to_input",
@@ -40,13 +42,13 @@ def arrival(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
     given = _by_name(wrapped, args, kwargs)
     if not given:  # the engine's config, which may yet be refused
         wrapped()
-        instance.model_config.hijack_limits = arrival.Limits.of(instance)
+        if configs.is_whole(instance):
+            instance.model_config.hijack_limits = arrival.Limits.of(instance)
         return None
     if "prompt_ids" in given:  # the tokenizer is about to decode them
         arrival.check_ids("The prompt", given["prompt_ids"], 2**31)
     elif given["params"] is not None:
-        inputs = given.get("processed_inputs") or given["inputs"]
-        ids = [*inputs["prompt_token_ids"], *(inputs.get("encoder_prompt_token_ids") or ())]
+        ids = requests.token_ids(given.get("processed_inputs") or given["inputs"])
         arrival.check(instance.model_config, ids, given["params"], given["lora_request"])
     return wrapped(*args, **kwargs)
 
@@ -67,7 +69,7 @@ def text_length(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
 @patch(
     "serving.whole_batch",
     "vllm.entrypoints.llm.LLM._validate_and_add_requests",
-    expect="(self, inputs, ...)",
+    expect=("(self, inputs, ...)", "(self, prompts, ...)"),
 )
 def whole_batch(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:
     """If a prompt is refused, withdraw those before it. They would join the next call's results."""
@@ -94,7 +96,9 @@ def whole_batch(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:
         "(self, request_id, seq, ...)",
         "(self, seq, new_char_count, sampling_params, ...)",
         "async (self, inputs, sampling_params, ...)",
+        "async (self, prompt, sampling_params, ...)",
         "(self, inputs, sampling_params, ...)",
+        "(self, prompt, sampling_params, ...)",
     ),
 )
 def guard_processors(original: Any) -> Any:

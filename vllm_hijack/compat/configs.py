@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+import inspect
+from types import SimpleNamespace
+from typing import Any, Callable
 
 _PARTS = ("model_config", "cache_config", "parallel_config", "scheduler_config", "device_config")
 
@@ -12,18 +14,66 @@ def is_whole(config: Any) -> bool:
 
     From 0.6.4 the same class also holds a few parts alone, and a copy for a model within a model.
     """
-    if any(getattr(config, part) is None for part in _PARTS):
-        return False
-    model = config.model_config
-    # The copy is deep, and then gets another `hf_config`.
+    return all(getattr(config, part) is not None for part in _PARTS) and is_outermost(config)
+
+
+def is_outermost(configs: Any) -> bool:
+    """False for the configs of a model within a model, such as LLaVA's language model."""
+    model = configs.model_config
+    # That copy is deep, and then gets another `hf_config`.
     return vars(model).setdefault("hijack_outermost", model.hf_config) is model.hf_config
 
 
-def part(name: str, arguments: dict[str, Any]) -> Any:
-    """A config such as `model_config` among a call's arguments, which 0.6.4 bundles into one."""
-    return arguments[name] if name in arguments else getattr(arguments["vllm_config"], name)
+def given_to(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """A call's `model_config` and the like, as attributes. From 0.6.4 they come bundled."""
+    given = inspect.signature(function).bind(*args, **kwargs).arguments
+    return given.get("vllm_config") or SimpleNamespace(**given)
+
+
+def quant_config(configs: Any) -> Any:
+    if hasattr(configs, "quant_config"):
+        return configs.quant_config
+    from vllm.model_executor.model_loader.loader import _get_quantization_config
+
+    return _get_quantization_config(configs.model_config, configs.load_config)
+
+
+def also_from_vllm_config(init: Callable[..., None]) -> Callable[..., None]:
+    """Let a model's `__init__(config, cache_config, ...)` be called as 0.6.4 calls it, too."""
+    _, _, *others = inspect.signature(init).parameters
+
+    # No functools.wraps: vLLM reads this very signature.
+    def either(self: Any, *args: Any, vllm_config: Any = None, prefix: str = "", **kw: Any) -> None:
+        if vllm_config is not None:
+            args = (vllm_config.model_config.hf_config, *(getattr(vllm_config, n) for n in others))
+        init(self, *args, **kw)
+
+    return either
 
 
 def is_encoder_decoder(model_config: Any) -> bool:
     named = hasattr(type(model_config), "is_encoder_decoder")
     return model_config.is_encoder_decoder if named else model_config.is_encoder_decoder_model
+
+
+def tell_of_requests(model_config: Any, parallel_config: Any) -> bool:
+    """Have the runner tell the model which requests a step holds. Returns whether it will."""
+    if hasattr(model_config, "has_inner_state"):
+        model_config.has_inner_state = True
+        return True
+    return bool(model_config.contains_seqlen_agnostic_layers(parallel_config))
+
+
+def name_rope_kinds(config: Any) -> None:
+    """From 0.6.3, vLLM reads only `rope_type`, and knows some kinds by other names."""
+    from vllm.transformers_utils import config as reader
+
+    if hasattr(reader, "patch_rope_scaling"):
+        reader.patch_rope_scaling(config)
+
+
+def switch(name: str) -> Any:
+    """One of vLLM's environment variables. On a release that lacks it, it is off."""
+    from vllm import envs
+
+    return getattr(envs, name, None)

@@ -6,6 +6,23 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+_PACKAGE = "vllm.model_executor.models"
+
+
+class Unregistered(list[str]):
+    """The `architectures` of a config whose class doesn't come from the registry.
+
+    From 0.6.3 the registry is asked about this very list, and raises for a name that it lacks.
+    """
+
+
+def traits_of_unregistered() -> Any:
+    """The registry's record for a text model. Its route refuses what it can't do."""
+    from vllm.model_executor.models.registry import _ModelInfo
+
+    held = ("is_text_generation_model", "supports_pp")
+    return _ModelInfo(**{name: name in held for name in _ModelInfo.__dataclass_fields__})
+
 
 def knows(architectures: Iterable[str]) -> bool:
     """Whether vLLM has a class for one of them, its own or a registered one."""
@@ -20,9 +37,12 @@ def knows(architectures: Iterable[str]) -> bool:
 
 def text_architectures() -> dict[str, str]:
     """By module name, which is mostly the `model_type`: a text model of vLLM's own."""
-    from vllm.model_executor.models import _GENERATION_MODELS
+    from vllm.model_executor import models
 
-    return {module: name for name, (module, cls) in _GENERATION_MODELS.items() if name == cls}
+    table = getattr(models, "_GENERATION_MODELS", None) or models.registry._TEXT_GENERATION_MODELS
+    # BART and its kin joined this table in 0.6.3, but a model_type doesn't say that it is whole.
+    own = {module: name for name, (module, cls) in table.items() if name == cls}
+    return {module: name for module, name in own.items() if module not in ("bart", "florence2")}
 
 
 def module_of(model_config: Any) -> str | None:
@@ -30,17 +50,32 @@ def module_of(model_config: Any) -> str | None:
 
     It is not imported: that can initialise CUDA, after which no worker can be forked.
     """
-    from vllm.model_executor.models import _MODELS, _OOT_MODELS
-
     for name in model_config.hf_config.architectures:
-        if name in _OOT_MODELS:
-            package, _, module = _OOT_MODELS[name].__module__.rpartition(".")
-            return module if package == "vllm.model_executor.models" else None
-        if name in _MODELS:
-            fused = (None, "fp8", "compressed-tensors", "gptq_marlin")
-            apart = name == "MixtralForCausalLM" and model_config.quantization not in fused
-            return "mixtral_quant" if apart else _MODELS[name][0]
+        if path := _module_path(name):
+            package, _, module = path.rpartition(".")
+            fused = (None, "fp8", "compressed-tensors", "gptq_marlin", *_since_063("awq_marlin"))
+            if module == "mixtral" and model_config.quantization not in fused:
+                module = "mixtral_quant"
+            return module if package == _PACKAGE else None
     return None
+
+
+def _module_path(architecture: str) -> str | None:
+    from vllm.model_executor import models
+
+    if hasattr(models, "registry"):
+        entry = models.ModelRegistry.models.get(architecture)
+        return entry and (getattr(entry, "module_name", None) or entry.model_cls.__module__)
+    if architecture in models._OOT_MODELS:
+        return models._OOT_MODELS[architecture].__module__
+    own = models._MODELS.get(architecture)
+    return own and f"{_PACKAGE}.{own[0]}"
+
+
+def _since_063(*items: str) -> tuple[str, ...]:
+    from vllm.model_executor import models
+
+    return items if hasattr(models, "registry") else ()
 
 
 def builds_torch_model(engine_config: Any) -> bool:
@@ -50,9 +85,10 @@ def builds_torch_model(engine_config: Any) -> bool:
 
 @contextmanager
 def pipelined(architectures: list[str]) -> Iterator[None]:
-    """Have vLLM's config take these for architectures that support pipeline parallelism."""
-    from vllm.config import _PP_SUPPORTED_MODELS as supported
+    """Have 0.6.2's config take these for architectures that support pipeline parallelism."""
+    from vllm import config
 
+    supported = getattr(config, "_PP_SUPPORTED_MODELS", [])
     supported.extend(architectures)
     try:
         yield

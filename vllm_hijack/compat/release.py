@@ -33,7 +33,7 @@ _LANDMARKS = {
         "-core/block_manager_v1.py",
         "-core/block_manager_v2.py",
     ),
-    # 0.6.4 differs from this in no way that a patch sees.
+    # 0.6.4 has the same files, and is taken for this.
     "0.6.4.post1": (
         "+core/evictor.py",
         "+logits_process.py",

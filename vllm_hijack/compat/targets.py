@@ -6,6 +6,8 @@ ENGINE_CONFIG_MADE = {
     "0.6.2": "vllm.config.EngineConfig.__post_init__",
     "0.6.4": "vllm.config.VllmConfig.__post_init__",
 }
+#: For `releases=`.
+SINCE_063 = ("0.6.3", "0.6.4")
 _V2 = "vllm.core.block_manager_v2.BlockSpaceManagerV2"
 _ONLY = "vllm.core.block_manager.SelfAttnBlockSpaceManager"
 

@@ -35,6 +35,8 @@ class Capability:
     BLOCK_SPARSE: ClassVar[Capability]
     CPU_OFFLOAD: ClassVar[Capability]
     FORWARD_TIMING: ClassVar[Capability]
+    TORCH_COMPILE: ClassVar[Capability]
+    V1_ENGINE: ClassVar[Capability]
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[a-z][a-z0-9_]*", self.name):
@@ -61,6 +63,8 @@ BUILT_IN = (
     Capability("block_sparse", "Block-sparse attention, as in Phi-3-small"),
     Capability("cpu_offload", "Weights offloaded to the host"),
     Capability("forward_timing", "Device timers in detailed traces"),
+    Capability("torch_compile", "Models under torch.compile, from vLLM 0.6.3"),
+    Capability("v1_engine", "The experimental engine of vLLM 0.6.4"),
 )
 for _capability in BUILT_IN:
     setattr(Capability, _capability.name.upper(), _capability)

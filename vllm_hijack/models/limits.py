@@ -22,7 +22,7 @@ _ONLY: dict[str, dict[str, tuple[Any, ...]]] = {
     "deepseek_v2": {
         "mlp_bias": (False,),
         "rope_scaling.attention_factor": (),
-        "rope_scaling.rope_type": ("yarn",),
+        "rope_scaling.rope_type": ("yarn", "deepseek_yarn"),
         "rope_scaling.type": ("yarn", "deepseek_yarn"),
         "topk_method": ("greedy", "group_limited_greedy"),
     },

@@ -19,7 +19,9 @@ from typing import Any, Callable, Literal
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL_LMS
 
-from vllm_hijack.compat import registry
+from vllm_hijack import layer
+from vllm_hijack.compat import configs, registry
+from vllm_hijack.core.capability import Capability
 from vllm_hijack.core.errors import UnsupportedError, shorten
 from vllm_hijack.core.log import logger
 from vllm_hijack.models import native, remote
@@ -99,11 +101,13 @@ def settle(model_config: Any) -> None:
     config.architectures = list(getattr(config, "architectures", None) or ())
     try:
         choice = model_config.hijack_choice = _choose(model_config)
-    except UnsupportedError:
-        return  # said when an engine is configured, unless its executor needs no class
+    except (
+        UnsupportedError
+    ):  # said when an engine is configured, unless its executor needs no class
+        config.architectures = registry.Unregistered(config.architectures)
+        return
     if choice.kind == "vllm":
         return
-    config.architectures = [choice.architecture]
     if choice.kind == "transformers":
         # vLLM or the checkpoint may have brought a config class with other keys and defaults.
         wanted = _from_transformers(choice.architecture).config_class
@@ -111,6 +115,9 @@ def settle(model_config: Any) -> None:
             with _refusing(f"transformers' {wanted.__name__} can't take this checkpoint's config"):
                 model_config.hf_config = wanted.from_dict(config.to_dict())
             model_config.hf_text_config = model_config.hf_config.get_text_config()
+    registered = not choice.on_backend and registry.knows([choice.architecture])
+    names = [choice.architecture]
+    model_config.hf_config.architectures = names if registered else registry.Unregistered(names)
 
 
 def configure(engine_config: Any) -> None:
@@ -119,6 +126,13 @@ def configure(engine_config: Any) -> None:
     for model in dict.fromkeys(filter(None, (engine_config.model_config, draft))):
         route = route_of(model)
         logger.info("%s runs as %s, by %s", model.model, route.architecture, _WORDS[route.kind])
+        if isinstance(model.hf_config.architectures, registry.Unregistered) and configs.switch(
+            "VLLM_USE_V1"
+        ):
+            raise UnsupportedError(
+                f"{route.architecture} runs by {_WORDS[route.kind]}, which vLLM's experimental "
+                "engine can't use. Unset VLLM_USE_V1."
+            )
         if route.hf_class:
             from vllm_hijack.models import backend
 
@@ -140,7 +154,11 @@ def _choose(model: Any) -> Choice:
     plain = not has_code and (not names or any(map(_is_causal_lm, names)))
     typed = CAUSAL_LMS.get(model_type)
 
-    if not _forced():
+    # vLLM's class for these has CUDA kernels only, and transformers' has PyTorch code.
+    needs_kernels = model_type in ("mamba", "falcon_mamba") and not (
+        layer.active_profile().supports(Capability.STATE_SPACE)
+    )
+    if not (_forced() or needs_kernels):
         if registry.knows(names):
             return Choice("vllm", next(name for name in names if registry.knows([name])))
         for name in names:

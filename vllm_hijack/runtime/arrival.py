@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vllm_hijack import layer
+from vllm_hijack.compat import requests
 from vllm_hijack.core.capability import Capability
 from vllm_hijack.core.errors import UnsupportedError, shorten
 from vllm_hijack.runtime import adapters
@@ -20,6 +21,7 @@ _RANGES = {
     "length_penalty": (-50, 50),
     "seed": (-(2**63), 2**64 - 1),
 }
+_MOST_SAMPLES = 16384
 _WHOLE_NUMBERS = ("seed", "logprobs", "prompt_logprobs", "min_tokens")
 
 
@@ -57,8 +59,8 @@ def check(model_config: Any, token_ids: Iterable[Any], params: Any, lora_request
         return
     size = limits.vocabulary + (limits.lora_vocabulary if lora_request else 0)
     check_ids("The prompt", token_ids, size, limits.placeholders)
-    if hasattr(params, "best_of"):  # not a request for embeddings
-        if params.min_tokens:  # otherwise they are only compared, and any number will do
+    if hasattr(params, "temperature"):  # not a request for embeddings
+        if getattr(params, "min_tokens", 0):  # otherwise they are only compared
             check_ids("stop_token_ids", params.stop_token_ids, size)
         for problem in _sampling_problems(params, limits):
             raise UnsupportedError(problem)
@@ -81,22 +83,31 @@ def check_ids(what: str, ids: Iterable[Any], size: int, also: frozenset[int] = f
 
 def _sampling_problems(params: Any, limits: Limits) -> Iterator[str]:
     for name in _WHOLE_NUMBERS:
-        if (value := getattr(params, name)) is not None and not _is_whole(value):
+        if (value := getattr(params, name, None)) is not None and not _is_whole(value):
             yield f"{name} must be a whole number, not {shorten(value)}."
     for name, (least, most) in _RANGES.items():
         if (value := getattr(params, name, None)) is not None and not least <= value <= most:
             yield f"{name} must be from {least:g} to {most:g}, not {shorten(value)}."
+    if hasattr(params, "beam_width"):  # from 0.6.3, a loop over requests for one token each
+        if not 1 <= params.beam_width <= limits.max_logprobs // 2:
+            yield f"Beam search needs n from 1 to {limits.max_logprobs // 2}, half of max_logprobs."
+        return
     if max(params.logprobs or 0, params.prompt_logprobs or 0) > limits.max_logprobs:
         yield f"Cannot request more than {limits.max_logprobs} logprobs (max_logprobs)."
-    if params.best_of > limits.max_num_seqs:
+    count = requests.sequences_of(params)
+    if count > max(_MOST_SAMPLES, limits.max_num_seqs):
+        yield f"n or best_of is {count}, and the most is {_MOST_SAMPLES}. Ask for fewer."
+    if count == 1 or not requests.forks_sequences():
+        return
+    if count > limits.max_num_seqs:
         yield (
-            f"n or best_of is {params.best_of}, but the engine runs at most max_num_seqs="
+            f"n or best_of is {count}, but the engine runs at most max_num_seqs="
             f"{limits.max_num_seqs} sequences at once. Ask for fewer."
         )
     several, profile = "n or best_of above 1, as in beam search,", layer.active_profile()
-    if params.best_of > 1 and limits.speculating:
+    if limits.speculating:
         yield f"{several} can't be speculated on. Send separate requests."
-    if params.best_of > 1 and not profile.supports(Capability.SWAP):
+    if not profile.supports(Capability.SWAP):
         yield f"{several} needs swap, which profile {profile.name} lacks. Send separate requests."
 
 

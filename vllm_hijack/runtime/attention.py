@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from vllm_hijack.compat.requests import placeholder_maps
 from vllm_hijack.ops.attention import Span, Tile, attend, make_tiles, slots_of
 
 from vllm.attention.backends.abstract import (
@@ -31,12 +32,14 @@ class PortableMetadata(AttentionMetadata):
     #: Whole tables. They are empty for a model that keeps no cache.
     block_tables: list[list[int]]
     block_size: int
+    multi_modal_placeholder_index_maps: dict[str, Any] | None
     use_cuda_graph: bool = False
 
     # vLLM's encoder-decoder runner fills these in.
     num_encoder_tokens: int | None = None
     encoder_seq_lens: list[int] | None = None
     encoder_seq_lens_tensor: torch.Tensor | None = None
+    encoder_seq_start_loc: torch.Tensor | None = None
     max_encoder_seq_len: int | None = None
     cross_slot_mapping: torch.Tensor | None = None
     cross_block_tables: torch.Tensor | None = None
@@ -67,7 +70,7 @@ class PortableMetadata(AttentionMetadata):
 
     def _spans(self, kind: AttentionType) -> list[Span]:
         lengths, tables = self.seq_lens, self.block_tables
-        if kind is not AttentionType.DECODER:
+        if kind in (AttentionType.ENCODER, AttentionType.ENCODER_DECODER):
             assert self.encoder_seq_lens is not None
             assert self.cross_block_tables is not None
             lengths = self.encoder_seq_lens
@@ -111,6 +114,7 @@ class PortableMetadataBuilder(AttentionMetadataBuilder):
             seq_lens=seq_lens,
             block_tables=tables,
             block_size=size,
+            multi_modal_placeholder_index_maps=placeholder_maps(groups),
         )
 
 

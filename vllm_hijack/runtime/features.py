@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from vllm_hijack.compat.configs import switch
 from vllm_hijack.core.capability import Capability
 from vllm_hijack.core.errors import UnsupportedError
 from vllm_hijack.core.profile import Profile
@@ -83,6 +84,8 @@ def _demands(config: Any) -> Iterator[tuple[Capability, str]]:
             Capability.FORWARD_TIMING,
             "collect_detailed_traces='model'",
         ),
+        (switch("VLLM_TORCH_COMPILE_LEVEL"), Capability.TORCH_COMPILE, "VLLM_TORCH_COMPILE_LEVEL"),
+        (switch("VLLM_USE_V1"), Capability.V1_ENGINE, "VLLM_USE_V1"),
     ):
         if wanted:
             yield capability, setting

@@ -9,6 +9,7 @@ import math
 from typing import Any
 
 from vllm_hijack import layer
+from vllm_hijack.compat.configs import is_encoder_decoder
 from vllm_hijack.runtime import cache, distributed
 from vllm_hijack.runtime.device import free_memory, is_host, open_device
 
@@ -34,7 +35,7 @@ def determine_num_available_blocks(worker: Any) -> tuple[int, int]:
     length = worker.model_config.max_model_len
     # A sequence may hold one block more than its tokens fill: a copy, or the next token's.
     blocks_each = math.ceil((length + scheduler.num_lookahead_slots) / config.block_size) + 1
-    if worker.model_config.is_encoder_decoder_model:
+    if is_encoder_decoder(worker.model_config):
         blocks_each *= 2
     demand = cache.Demand(
         block_bytes=block_bytes,

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from vllm_hijack import layer
+from vllm_hijack.compat import configs
 from vllm_hijack.core.capability import Capability
 from vllm_hijack.core.errors import UnsupportedError
 from vllm_hijack.core.log import logger
@@ -65,7 +66,7 @@ def _lacking(engine: Any) -> Iterator[str]:
         (model.quantization, f"quantised weights (quantization={model.quantization})"),
         (engine.parallel_config.pipeline_parallel_size > 1, "pipeline_parallel_size"),
         (engine.cache_config.cpu_offload_gb, "cpu_offload_gb"),
-        (model.is_encoder_decoder_model, "encoders (is_encoder_decoder)"),
+        (configs.is_encoder_decoder(model), "encoders (is_encoder_decoder)"),
     ):
         if wanted:
             yield setting
@@ -109,6 +110,6 @@ def _for_vllms_kernels(name: str, plan: Plan, engine: Any) -> Plan:
 def _sizes_follow(plan: Plan, engine: Any) -> bool:
     model, parallel = engine.model_config, engine.parallel_config
     if not plan.paged:
-        return bool(model.contains_seqlen_agnostic_layers(parallel))
+        return configs.tell_of_requests(model, parallel)
     seen = model.get_num_layers(parallel), model.get_num_kv_heads(parallel), model.get_head_size()
     return seen == (len(plan.layers), plan.layers[0].kv_heads, plan.head_size)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn.functional import pad
 
+from vllm_hijack.compat.configs import also_from_vllm_config
 from vllm_hijack.models.backend import own_cache, packed, sharding, weights
 from vllm_hijack.models.backend.build import build_empty
 from vllm_hijack.models.backend.plan import Plan, plan_of, set_plan
@@ -57,6 +58,7 @@ class TransformersModel(nn.Module):
 class PagedModel(TransformersModel):
     """All of a step's tokens in one forward, with attention through vLLM's layer and cache."""
 
+    @also_from_vllm_config
     def __init__(self, config: Any, cache_config: Any = None, quant_config: Any = None) -> None:
         super().__init__(config, packed.NAME)
         self.attention = nn.ModuleList(
@@ -113,6 +115,7 @@ def _rows(heads_first: torch.Tensor, size: int, dtype: torch.dtype) -> torch.Ten
 class OwnCacheModel(TransformersModel):
     """One sequence at a time. The work is in `compute_logits`, which is told their tokens."""
 
+    @also_from_vllm_config
     def __init__(self, config: Any, cache_config: Any = None, quant_config: Any = None) -> None:
         super().__init__(config, "eager")
         self._requests: dict[int, str] = {}

@@ -21,7 +21,7 @@ def answer(question: str, plan: Plan, config: Any) -> Any:
     windows = {layer.window for layer in plan.layers}
     return {
         "get_num_layers": layers,
-        "get_layers_block_type": ["attention"] * layers,
+        "get_num_attention_layers": layers,
         "get_num_attention_heads": heads,
         "get_num_kv_heads": kv_heads,
         "get_head_size": size,

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
+from vllm_hijack.compat.configs import also_from_vllm_config
 from vllm_hijack.core.errors import UnsupportedError
 from vllm_hijack.models.native import loading
 from vllm_hijack.models.native.blocks import DecoderLayer
@@ -106,6 +107,7 @@ class DenseForCausalLM(nn.Module):
         cls.describe(model_config.hf_text_config, model_config.max_model_len)
         model_config.hf_text_config.served_length = model_config.max_model_len
 
+    @also_from_vllm_config
     def __init__(
         self,
         config: Any,

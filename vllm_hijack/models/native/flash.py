@@ -1,6 +1,6 @@
 """vLLM's FlashAttention backend with a window for one layer.
 
-The kernels take a window over a paged cache, but vLLM 0.6.2 never passes them one there. The
+The kernels take a window over a paged cache, but before 0.6.4 vLLM passes them none there. The
 cache's layout and the step's metadata stay the backend's, so other layers run its own code.
 """
 
@@ -33,10 +33,12 @@ class WindowedFlashAttention(FlashAttentionImpl):
     ) -> torch.Tensor:
         assert attn_type is AttentionType.DECODER
         query, key, value = (x.unflatten(-1, (-1, self.head_size)) for x in (query, key, value))
-        if kv_cache is not None:  # there is none while vLLM measures memory
+        if kv_cache is not None and not kv_cache.numel():  # as while vLLM measures memory
+            kv_cache = None
+        if kv_cache is not None:
             slots = attn_metadata.slot_mapping.flatten()
-            torch.ops.vllm.reshape_and_cache_flash(
-                key, value, kv_cache, slots, self.kv_cache_dtype, k_scale, v_scale
+            torch.ops._C_cache_ops.reshape_and_cache_flash(
+                key, value, kv_cache[0], kv_cache[1], slots, self.kv_cache_dtype, k_scale, v_scale
             )
         count, outputs = attn_metadata.num_prefill_tokens, []
         if step := attn_metadata.prefill_metadata:
@@ -63,6 +65,18 @@ class WindowedFlashAttention(FlashAttentionImpl):
         )
 
     def _decode(self, query: torch.Tensor, kv_cache: torch.Tensor, step: Any) -> torch.Tensor:
+        if len(query) > len(step.seq_lens_tensor):  # speculation scores several tokens of each
+            return kernels.flash_attn_varlen_func(
+                query,
+                kv_cache[0],
+                kv_cache[1],
+                cu_seqlens_q=step.query_start_loc,
+                cu_seqlens_k=step.seq_start_loc,
+                max_seqlen_q=step.max_decode_query_len,
+                max_seqlen_k=step.max_decode_seq_len,
+                block_table=step.block_tables,
+                **self._options(),
+            )
         # Lengths and tables stay on the device, so a CUDA graph can capture this.
         return kernels.flash_attn_with_kvcache(
             query[:, None],

@@ -57,12 +57,14 @@ def rope(config: Any, length: int, theta: float, scaling: Any = None) -> Callabl
     if kind == "default":
         scaling = None
     elif kind == "linear":
-        scaling = {"type": kind, "factor": float(scaling["factor"])}
+        scaling = {"factor": float(scaling["factor"])}
         length = math.ceil(length / scaling["factor"])  # vLLM multiplies it by the factor
     elif kind == "yarn":
         scaling = _yarn(scaling, config.max_position_embeddings, length)
     elif kind != "llama3":  # the others depend on each sequence's length
         raise cannot_compute(f"rope_scaling of type {kind!r}")
+    if scaling:  # some releases read one key, and some the other
+        scaling = {**scaling, "type": kind, "rope_type": kind}
     return partial(get_rope, config.head_dim, config.head_dim, length, theta, rope_scaling=scaling)
 
 
@@ -86,7 +88,6 @@ def _yarn(scaling: dict[str, Any], context: int, length: int) -> dict[str, Any]:
         above, below = scaling.get("mscale"), scaling.get("mscale_all_dim")
         wanted = magnitude(above) / magnitude(below) if above and below else magnitude()
     return {
-        "type": "yarn",
         "factor": factor,
         "original_max_position_embeddings": original,
         "attn_factor": wanted / magnitude(),

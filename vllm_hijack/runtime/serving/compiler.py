@@ -13,34 +13,32 @@ from typing import Any
 
 import cloudpickle
 
+from vllm_hijack.compat.requests import guide_arguments
 from vllm_hijack.runtime.processes import end_with_parent
 from vllm_hijack.runtime.serving import drift
 
-from vllm.entrypoints.openai.protocol import CompletionRequest
 from vllm.model_executor import guided_decoding
 
 
-def _build(backend: str, request: Any, tokenizer: Any) -> Any:
+def _build(arguments: tuple[Any, ...], tokenizer: Any) -> Any:
     stock = inspect.unwrap(guided_decoding.get_guided_decoding_logits_processor)
-    return asyncio.run(stock(backend, request, tokenizer))
+    return asyncio.run(stock(*arguments, tokenizer))
 
 
 def serve(pipe: Connection) -> None:
     tokenizer, warm = None, set[str]()
     while True:
-        backend, request, new = cloudpickle.loads(pipe.recv_bytes())
+        guide, new = cloudpickle.loads(pipe.recv_bytes())
         if new is not None:
             tokenizer, warm = new, set()
         try:
-            drift.prepare(backend, bool(request.guided_grammar))
-            if backend not in warm:  # the first guide also compiles the backend's own kernels
+            drift.prepare(guide.backend, guide.grammar)
+            if guide.backend not in warm:  # the first guide also compiles the backend's kernels
                 trivial = f"{os.getpid()}"  # one that the cache on disk is unlikely to hold
-                _build(
-                    backend, CompletionRequest(model="", prompt="", guided_regex=trivial), tokenizer
-                )
-                warm.add(backend)
+                _build(guide_arguments(guide.backend, trivial), tokenizer)
+                warm.add(guide.backend)
             pipe.send(b"")
-            pipe.send(cloudpickle.dumps(_build(backend, request, tokenizer)))
+            pipe.send(cloudpickle.dumps(_build(guide.arguments, tokenizer)))
         except Exception as error:
             pipe.send(f"{type(error).__name__}: {str(error)[:300]}")
 

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from multiprocessing import Pipe
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 
@@ -24,6 +24,15 @@ SECONDS = "VLLM_HIJACK_GUIDE_SECONDS"
 _GUIDES = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")
 # Starting the process, importing the backend and indexing a tokenizer don't count as compiling.
 _START_SECONDS = 600
+
+
+class Guide(NamedTuple):
+    #: The request's field that asked for it.
+    field: str
+    backend: str
+    grammar: bool
+    #: What vLLM's builder takes before the tokenizer.
+    arguments: tuple[Any, ...]
 
 
 class Compiled:
@@ -60,6 +69,44 @@ def guide_of(request: Any) -> str | None:
     return asked[0] if asked else None
 
 
+async def from_request(backend: str, request: Any, tokenizer: Any) -> Compiled | None:
+    """vLLM 0.6.2 builds a guide from the whole request."""
+    if (field := guide_of(request)) is None:
+        return None
+    # Messages hold pydantic's lazy iterators, which can't be pickled, and no guide needs them.
+    request = request.model_copy(update={"messages": [], "prompt": ""})
+    guide = Guide(field, backend, bool(request.guided_grammar), (backend, request))
+    return await COMPILER.compile(guide, tokenizer)
+
+
+async def from_params(params: Any, tokenizer: Any) -> Compiled | None:
+    """Later releases build it from `GuidedDecodingParams`, which may ask for nothing."""
+    asked = [name for name in _GUIDES if getattr(params, name.removeprefix("guided_"))]
+    if not (asked or params.json_object):
+        return None
+    field = asked[0] if asked else "response_format"
+    guide = Guide(field, params.backend, bool(params.grammar), (params,))
+    return await COMPILER.compile(guide, tokenizer)
+
+
+async def settle(request: Any, engine: Any) -> None:
+    """Leave the request one guide, in a field that vLLM reads. Raises if it can't be followed."""
+    if (field := guide_of(request)) is None:
+        return
+    if request.use_beam_search:
+        raise UnsupportedError(f"Beam search can't follow {field}. Go without one of them.")
+    if field != "response_format":
+        request.response_format = None
+    elif request.response_format.type == "json_schema":
+        request.guided_json = request.response_format.json_schema.json_schema
+        request.guided_decoding_backend = request.guided_decoding_backend or "lm-format-enforcer"
+    if request.stream:  # otherwise an error still comes in time
+        params = request.to_sampling_params(request.min_tokens or 1).guided_decoding
+        default = (await engine.get_decoding_config()).guided_decoding_backend
+        params.backend = params.backend or default
+        await from_params(params, await engine.get_tokenizer(None))
+
+
 def time_limit() -> float:
     text = os.environ.get(SECONDS, "").strip() or "120"
     if not (text.replace(".", "", 1).isdecimal() and float(text) > 0):
@@ -75,20 +122,17 @@ class Compiler:
         self._child: subprocess.Popen[bytes] | None = None
         self._tokenizer: Any = None
 
-    async def compile(self, field: str, backend: str, request: Any, tokenizer: Any) -> Compiled:
-        # Messages hold pydantic's lazy iterators, which can't be pickled, and no guide needs them.
-        request = request.model_copy(update={"messages": [], "prompt": ""})
-        job = self._thread.submit(self._compile, field, backend, request, tokenizer)
-        return await asyncio.wrap_future(job)
+    async def compile(self, guide: Guide, tokenizer: Any) -> Compiled:
+        return await asyncio.wrap_future(self._thread.submit(self._compile, guide, tokenizer))
 
-    def _compile(self, field: str, backend: str, request: Any, tokenizer: Any) -> Compiled:
+    def _compile(self, guide: Guide, tokenizer: Any) -> Compiled:
         if self._child is None or self._child.poll() is not None:
             self._start()
         new = None if tokenizer is self._tokenizer else tokenizer
-        self._pipe.send_bytes(cloudpickle.dumps((backend, request, new)))
+        self._pipe.send_bytes(cloudpickle.dumps((guide, new)))
         self._tokenizer = tokenizer
-        self._receive(field, _START_SECONDS)
-        return Compiled(backend, bool(request.guided_grammar), self._receive(field, time_limit()))
+        self._receive(guide.field, _START_SECONDS)
+        return Compiled(guide.backend, guide.grammar, self._receive(guide.field, time_limit()))
 
     def _start(self) -> None:
         self._pipe, theirs = Pipe()

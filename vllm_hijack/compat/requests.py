@@ -1,0 +1,50 @@
+"""A request and a step, read the same way on every release."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+
+def token_ids(prompt: Any) -> list[Any]:
+    """The ids of a processed prompt, the encoder's too. Text that is not yet tokenized has none."""
+    if not isinstance(prompt, Mapping):
+        return [] if isinstance(prompt, str) else list(prompt)
+    if "encoder" in prompt:
+        return token_ids(prompt["decoder"]) + token_ids(prompt["encoder"])
+    return [*prompt["prompt_token_ids"], *(prompt.get("encoder_prompt_token_ids") or ())]
+
+
+def sequences_of(params: Any) -> int:
+    """How many sequences a request samples. From 0.6.3, `best_of` may be None."""
+    return max(params.n, params.best_of or 0)
+
+
+def forks_sequences() -> bool:
+    """Whether a request's sequences run together. From 0.6.4 each is a request of its own."""
+    from vllm import sequence
+
+    return not hasattr(sequence, "ParallelSampleSequenceGroup")
+
+
+def guide_arguments(backend: str, regex: str) -> tuple[Any, ...]:
+    """What vLLM's builder of guides takes before the tokenizer, for this regular expression."""
+    from vllm import sampling_params
+    from vllm.entrypoints.openai.protocol import CompletionRequest
+
+    if hasattr(sampling_params, "GuidedDecodingParams"):
+        return (sampling_params.GuidedDecodingParams(regex=regex, backend=backend),)
+    return backend, CompletionRequest(model="", prompt="", guided_regex=regex)
+
+
+def placeholder_maps(groups: Iterable[Any]) -> dict[str, Any]:
+    """From 0.6.4: by modality, where its embeddings go among a step's tokens."""
+    from vllm.multimodal import base
+
+    maps: dict[str, Any] = defaultdict(lambda: base.MultiModalPlaceholderMap())
+    for group in groups:
+        own = group.is_prompt and getattr(group, "multi_modal_placeholder_maps", None)
+        for modality, places in (own or {}).items():
+            maps[modality].extend(places)
+    return {modality: places.index_map() for modality, places in maps.items()}
