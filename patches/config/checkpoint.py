@@ -76,3 +76,24 @@ def tokenizer_files(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
     from vllm_hijack.models.tokenizer import load_tokenizer
 
     return load_tokenizer(wrapped, *args, **kwargs)
+
+
+@patch(
+    "config.optional_files",
+    "vllm.transformers_utils.config.file_or_path_exists",
+    expect="(model, config_name, ...)",
+    releases="0.6.4",
+)
+def optional_files(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> bool:
+    """Load a model through a Hub mirror that answers a plain 404.
+
+    vLLM asks for sentence-transformers' files of every model, and knows only the Hub's own "no".
+    """
+    from huggingface_hub.utils import HfHubHTTPError
+
+    try:
+        return wrapped(*args, **kwargs)
+    except HfHubHTTPError as error:
+        if getattr(error.response, "status_code", None) != 404:
+            raise
+        return False

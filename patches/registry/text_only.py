@@ -22,7 +22,8 @@ def _refuse(model_config: Any, modalities: Iterable[str]) -> None:
 @patch(
     "registry.text_only",
     "vllm.engine.llm_engine.LLMEngine._validate_model_inputs",
-    expect="(self, inputs, ...)",
+    expect="(self, inputs)",
+    fixed_in="0.6.4",
 )
 def text_only(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
     """Refuse on arrival an image for a model that takes none. In a step it stops the engine."""

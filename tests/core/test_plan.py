@@ -158,3 +158,31 @@ def test_a_record_needs_a_reason_and_the_right_parameters():
         patch("a.b", "c.d")(lambda wrapped, instance, args, kwargs: None)
     with pytest.raises(PatchError, match=r"takes \(wrapped, instance, args, kwargs\)"):
         patch("a.b", "c.d")(lambda original: None)
+
+
+@pytest.mark.parametrize(
+    ("release", "targets"),
+    [("0.6.2", ("planned.old",)), ("0.6.3", ("planned.f",)), ("0.6.3.post1", ("planned.f",))],
+)
+def test_a_target_may_move_between_releases(define, release, targets):
+    define(PLAIN + "def old(a, b): pass")
+    moved = declare(target={"0.6.3": "planned.f", "0.6.2": "planned.old"})
+    assert [d.patch.targets for d in decide(moved, release=release).selected] == [targets]
+
+
+def test_a_target_that_is_gone_leaves_the_others(define):
+    gone = {"0.6.2": "planned.absent", "0.6.4": ""}
+    both, alone = declare(target=[gone, "planned.f"]), declare("test.two", gone, required=True)
+    plan = decide(both, alone, release="0.6.4.post1")
+    assert [d.patch.targets for d in plan.selected] == [("planned.f",)]
+    assert (plan.decisions[1].reason, plan.problems) == ("vLLM 0.6.4.post1 has no such code", [])
+
+
+def test_naming_a_release_names_its_post_releases_and_not_the_reverse(define):
+    assert decide(declare(releases="0.6.3"), release="0.6.3.post1").selected
+    assert not decide(declare(releases="0.6.3.post1"), release="0.6.3").selected
+
+
+def test_a_moved_target_needs_real_releases():
+    with pytest.raises(PatchError, match="'latest' is not a release"):
+        declare(target={"latest": "planned.f"})

@@ -21,6 +21,7 @@ from support.engines import (
 )
 from support.process import fresh
 from support.reference import TOLERANCE, assert_matches, load, logprobs, worst_error
+from support.releases import since
 from support.skipping import assert_needed, with_and_without
 from support.stress import crowd
 
@@ -47,6 +48,7 @@ CROWDS = {
             "enable_chunked_prefill": True,
             "max_num_batched_tokens": 32,
             "max_num_seqs": 8,
+            "num_gpu_blocks_override": 15 if since("0.6.3") else 24,
         },
     ),
 }
@@ -251,7 +253,8 @@ def test_forks_preemption_and_aborts_change_no_result(results, folders, remote, 
 
 
 def test_an_own_cache_is_used_forked_and_freed(results):
-    assert outcome(results["cost"]) == (20 + 3 * 4, 2)
+    prompts = 3 if since("0.6.4") else 1  # there each sample is a request of its own
+    assert outcome(results["cost"]) == (prompts * 20 + 3 * 4, 2)
 
 
 def test_prompt_logprobs_on_an_own_cache_in_chunks(results, folders):

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+from functools import wraps
 from pathlib import Path
 from unittest import mock
 
@@ -13,6 +14,7 @@ from support.architectures import CASES, case, longrope
 from support.engines import PROMPTS, attempt, complete, make_llm, outcome, refusal
 from support.process import fresh, python
 from support.reference import TOLERANCE, assert_matches, load, logprobs, worst_error
+from support.releases import since
 from support.resaving import read_config, resave, stacked_experts, with_random, without
 from support.skipping import assert_needed, with_and_without
 
@@ -117,6 +119,7 @@ def run_all(folders):
     from vllm.model_executor.models.llama import LlamaForCausalLM
 
     class WithGain(LlamaForCausalLM):
+        @wraps(LlamaForCausalLM.__init__)  # vLLM reads the signature
         def __init__(self, **arguments):
             super().__init__(**arguments)
             self.gain = torch.nn.Parameter(torch.tensor(1.0))
@@ -242,7 +245,8 @@ def load_for_cuda(cases):
         arguments = {"dtype": "float32", "skip_tokenizer_init": True, **arguments}
         config = EngineArgs(folder, device="cuda", swap_space=0, **arguments).create_engine_config()
         shared = config.model_config, config.load_config
-        model = _initialize_model(*shared, None, config.cache_config)
+        given = [config] if since("0.6.4") else [*shared, None, config.cache_config]
+        model = _initialize_model(*given)
         model.load_weights(get_model_loader(shared[1])._get_all_weights(shared[0], model))
         model.load_weights([])  # as a trainer may, later
         return getattr(model.model.layers[0].self_attn.rotary_emb, "cos_sin_cache", None)

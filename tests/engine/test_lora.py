@@ -44,12 +44,18 @@ def run_all(model, adapters, dora):
         for again in serve(model, adapters, **arguments):
             assert [c.tokens for c in again] == [c.tokens for c in results["together"][0]]
 
+    def agrees_and_speculates():
+        agrees()
+        ngram = {"ngram_prompt_lookup_max": 2, "num_speculative_tokens": 2}
+        llm = make_llm(model, speculative_model="[ngram]", use_v2_block_manager=True, **ngram)
+        complete(llm, [PROMPT * 2])
+
     checks = {
         "serving.arrival": lambda: outcome(refuse(model, adapters[0], dora)[1]),
         "executor.lora_kernels": agrees,
         "executor.lora_prefixes": lambda: agrees(**ENGINES["v2 prefix"]),
         "executor.lora_scales": agrees,
-        "platform.cuda_literals": agrees,
+        "platform.cuda_literals": agrees_and_speculates,
     }
     return {**results, **with_and_without(checks)}
 

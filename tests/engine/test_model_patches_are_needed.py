@@ -1,6 +1,7 @@
 """Each patch for stock models has a check that fails when the patch is skipped."""
 
-import os
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from threading import Thread
 from unittest import mock
 
 import pytest
@@ -10,7 +11,8 @@ from support.architectures import CASES, case
 from support.engines import PROMPTS, attempt, complete, make_llm, refusal, sampling
 from support.process import fresh
 from support.reference import TOLERANCE, logprobs, worst_error
-from support.skipping import assert_needed
+from support.releases import since
+from support.skipping import assert_needed, with_and_without
 
 PROMPT = PROMPTS[-1]
 MODELS = {
@@ -47,11 +49,47 @@ def sees(models):
 def imports_qwen2_vl(models):
     import sys
 
-    from vllm.model_executor.models import ModelRegistry
+    from vllm.model_executor import models as package
 
     sys.modules.pop("vllm.model_executor.models.qwen2_vl", None)
-    ModelRegistry._get_model.cache_clear()
-    ModelRegistry.resolve_model_cls(["Qwen2VLForConditionalGeneration"])
+    registry = package.ModelRegistry
+    (package.registry._try_load_model_cls if since("0.6.3") else registry._get_model).cache_clear()
+    registry.resolve_model_cls(["Qwen2VLForConditionalGeneration"])
+
+
+def mixes_experts(models):
+    """As the classes that hold their experts themselves, such as DeepSeek's, do."""
+    import torch
+
+    from vllm.model_executor.layers.fused_moe import fused_moe
+
+    weights = torch.ones(2, 8, 4), torch.ones(2, 4, 4)
+    assert fused_moe(torch.ones(3, 4), *weights, torch.ones(3, 2), 1, renormalize=True).all()
+
+
+def inspects_here(models):
+    from vllm.model_executor import models as package
+
+    if since("0.6.3"):
+        package.registry._try_inspect_model_cls.cache_clear()
+    with mock.patch("subprocess.run", side_effect=OSError("another process")):
+        assert not package.ModelRegistry.is_multimodal_model(["LlamaForCausalLM"])
+    if since("0.6.3"):
+        package.registry._try_inspect_model_cls.cache_clear()
+
+
+def through_a_mirror(models):
+    from vllm.transformers_utils.config import file_or_path_exists
+
+    class NotFound(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_error(404)
+
+    with HTTPServer(("127.0.0.1", 0), NotFound) as mirror:
+        Thread(target=mirror.handle_request, daemon=True).start()
+        url = f"http://127.0.0.1:{mirror.server_port}/modules.json"
+        with mock.patch("huggingface_hub.hf_api.hf_hub_url", return_value=url):
+            assert not (since("0.6.4") and file_or_path_exists("a/b", "modules.json", None, False))
 
 
 CHECKS = {
@@ -60,9 +98,12 @@ CHECKS = {
     "attention.no_model_window": matches("mistral", enable_prefix_caching=True),
     "attention.vision": sees,
     "config.normalise": matches("mistral"),
+    "config.optional_files": through_a_mirror,
     "executor.expert_routing": matches("mixtral"),
-    "executor.experts": matches("mixtral"),
+    "executor.expert_layer": matches("mixtral"),
+    "executor.experts": mixes_experts,
     "registry.cohere_norm": needs_no_compiler,
+    "registry.inspect_here": inspects_here,
     "registry.limits": refuses,
     "registry.old_names": imports_qwen2_vl,
     "registry.repairs": matches("olmoe-grouped"),
@@ -70,16 +111,7 @@ CHECKS = {
 
 
 def check_all(models):
-    """As `with_and_without`, with half its switches of the layer, which take most of the time."""
-    import vllm_hijack
-
-    results = {patch: [attempt(check, models)] for patch, check in CHECKS.items()}
-    for patch, check in CHECKS.items():
-        vllm_hijack.undo()
-        os.environ["VLLM_HIJACK_SKIP"] = patch
-        vllm_hijack.apply()
-        results[patch].append(attempt(check, models))
-    return results
+    return with_and_without(CHECKS, models)
 
 
 @pytest.fixture(scope="module")

@@ -22,6 +22,7 @@ from support.engines import (
 from support.native import GEMMA3, GEMMA3_VISION, QWEN3, WINDOW, save, variant
 from support.process import fresh
 from support.reference import assert_matches
+from support.releases import since
 from support.simulated_kernels import awq_kernels, awq_quantise, gpu_attention
 from support.skipping import assert_needed, with_and_without
 
@@ -207,6 +208,10 @@ def with_an_image(model):
     return refused, complete(llm)
 
 
+def assert_names_the_image(refused):
+    assert "multi-modal" in refused.message if since("0.6.4") else "image" in refusal(refused)
+
+
 def chat_with_an_image(model):
     from vllm.entrypoints import chat_utils
 
@@ -268,7 +273,7 @@ def run_all(folders):
             {
                 "config.native_prepare": lambda: natively(folders["qwen3"]) and None,
                 "registry.adapter_names": adapter_applies,
-                "registry.text_only": lambda: refusal(with_an_image(vision)[0]),
+                "registry.text_only": lambda: assert_names_the_image(with_an_image(vision)[0]),
                 "registry.text_only_chat": chat_is_refused,
             }
         )
@@ -366,7 +371,7 @@ def test_a_backend_without_windows_serves_only_up_to_the_window(results):
 
 def test_an_image_is_refused_and_the_engine_goes_on(folders, results):
     refused, afterwards = outcome(results["image"])
-    assert "image" in refusal(refused)
+    assert_names_the_image(refused)
     assert_matches(folders["gemma3 vision"], afterwards)
 
 

@@ -21,7 +21,8 @@ from support.engines import (
     sampling,
 )
 from support.process import ROOT, fresh
-from support.reference import TOLERANCE, worst_error
+from support.reference import TOLERANCE, assert_matches, worst_error
+from support.releases import only_before, only_since, since
 
 _SHAPE = {"vocab_size": 256, "hidden_size": 64, "num_attention_heads": 4}
 _EXPERTS = {"num_experts_per_tok": 2, "num_local_experts": 4}
@@ -82,6 +83,17 @@ SEEING = {
 }
 
 
+#: On the Transformers backend on 0.6.2. Later releases have classes of their own for them.
+LATER = {
+    "granitemoe": ("granitemoe", {"num_local_experts": 4, "logits_scaling": 2.0}),
+    "granitemoe scaled": (
+        "granitemoe",
+        {"attention_bias": True, "rope_scaling": {"rope_type": "linear", "factor": 2.0}},
+    ),
+    "mamba": ("mamba", {}),
+}
+
+
 def config_only(folder, architecture, settings):
     config = {"model_type": "llama", "num_hidden_layers": 2, "intermediate_size": 96, **_SHAPE}
     config.update(architectures=[architecture], **settings)
@@ -132,6 +144,8 @@ def run_all(folders):
         **{name: attempt(make_llm, folders[name]) for name in KERNELS},
         **{name: attempt(see, folders[name], prompt) for name, (_, prompt) in SEEING.items()},
         "embedding": attempt(embed, folders["embedding"]),
+        "bert": since("0.6.4") and attempt(embed, folders["bert"]),
+        **{name: attempt(generate, folders[name]) for name in LATER},
         "registry": registry(),
         # Last, since its runner forces an attention backend on the whole process.
         "bart": attempt(translate, folders["bart"]),
@@ -154,6 +168,8 @@ def folders(tiny, tmp_path_factory):
         **{name: save(new(name)) for name, (save, _) in SEEING.items()},
         "embedding": save_random(new("embedding"), hf.MistralModel(mistral)),
         "bart": bart,
+        "bert": save_random(new("bert"), hf.BertModel(hf.BertConfig(256, 64, 2, 4, 96))),
+        **{name: tiny(kind, **settings) for name, (kind, settings) in LATER.items()},
     }
 
 
@@ -209,11 +225,27 @@ def test_embeddings_match_transformers(results, folders):
     torch.testing.assert_close(torch.tensor(outcome(results["embedding"])), expected)
 
 
+@only_since("0.6.4", "there is no such class")
+@torch.no_grad()
+def test_an_encoder_alone_matches_transformers(results, folders):
+    model = hf.AutoModel.from_pretrained(folders["bert"])
+    first = torch.stack([model(torch.tensor([own])).last_hidden_state[0, 0] for own in PROMPTS])
+    expected = torch.nn.functional.normalize(first)
+    torch.testing.assert_close(torch.tensor(outcome(results["bert"])), expected)
+
+
+@pytest.mark.parametrize("name", LATER)
+def test_a_model_stays_right_when_a_release_gains_a_class_for_it(results, folders, name):
+    assert_matches(folders[name], results[name])
+
+
 def test_every_class_in_the_registry_imports(results):
-    for result in results["registry"].values():
-        outcome(result)
+    for name, result in results["registry"].items():
+        if name != "Qwen2AudioForConditionalGeneration":  # it needs vLLM's `audio` extra
+            outcome(result)
 
 
+@only_before("0.6.3", "there are classes that the table leaves out")
 def test_the_manual_gives_every_architecture_its_evidence(results):
     listed = json.loads((ROOT / "docs/data/stock.json").read_text())
     assert sorted(name for names in listed.values() for name in names) == sorted(

@@ -6,12 +6,13 @@ import pytest
 
 from support.engines import attempt, make_llm, outcome
 from support.process import fresh
+from support.releases import since
 
 SCALINGS = {
     "none": None,
-    "linear": {"type": "linear", "factor": 2.0},
-    "dynamic": {"type": "dynamic", "factor": 2.0},
-    "yarn": {"type": "yarn", "factor": 2.0, "original_max_position_embeddings": 64},
+    "linear": {"rope_type": "linear", "factor": 2.0},
+    "dynamic": {"rope_type": "dynamic", "factor": 2.0},
+    "yarn": {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 64},
     "llama3": {
         "rope_type": "llama3",
         "factor": 8.0,
@@ -22,12 +23,12 @@ SCALINGS = {
 }
 UNPACKABLE = {
     "longrope": {
-        "type": "longrope",
+        "rope_type": "longrope",
         "short_factor": [1.0] * 8,
         "long_factor": [2.0] * 8,
         "original_max_position_embeddings": 32,
     },
-    "mrope": {"type": "mrope", "mrope_section": [2, 3, 3]},
+    "mrope": {"rope_type": "default" if since("0.6.3") else "mrope", "mrope_section": [2, 3, 3]},
 }
 DTYPES = ("float32", "bfloat16", "float16")
 

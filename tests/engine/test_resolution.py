@@ -20,6 +20,7 @@ from support.engines import (
 from support.installs import add_metadata
 from support.process import fresh, python
 from support.reference import assert_matches
+from support.releases import only_before, since
 from support.remote_code import AUTO_MAP, reference_for, with_code
 from support.skipping import assert_needed, with_and_without
 
@@ -57,7 +58,8 @@ def questions(model, **arguments):
     from vllm import EngineArgs
 
     config = EngineArgs(**engine_arguments(model, **arguments)).create_engine_config().model_config
-    return config.is_multimodal_model, config.is_embedding_model
+    embeds = config.task == "embedding" if since("0.6.4") else config.embedding_mode
+    return config.is_multimodal_model, embeds
 
 
 def side_by_side(first, second):
@@ -95,6 +97,7 @@ def run_all(cases, folders):
         "registry.kernel_names": no_kernel,
         "registry.own_code": kept_apart,
         "registry.resolve": lambda: generate(folders["one/final"], **TRUST),
+        "registry.traits": lambda: generate(folders["native"]),
     }
     return {**results, **with_and_without(checks)}
 
@@ -212,6 +215,7 @@ def test_the_configs_questions_get_answers(results):
     assert list(map(outcome, results["questions"])) == [(False, False)] * 2
 
 
+@only_before("0.6.3", "the registry must inspect the class")
 def test_making_the_config_imports_no_model_class(results):
     assert not results["imported early"]
 
@@ -224,7 +228,8 @@ def test_refusals(results):
 
 
 @pytest.mark.parametrize(
-    "patch", ["choose", "configure", "download_dir", "kernel_names", "own_code", "resolve"]
+    "patch",
+    ["choose", "configure", "download_dir", "kernel_names", "own_code", "resolve", "traits"],
 )
 def test_the_patch_is_needed(results, patch):
     assert_needed(results[f"registry.{patch}"])

@@ -21,6 +21,7 @@ from support.engines import (
 )
 from support.process import fresh
 from support.reference import assert_matches
+from support.releases import since
 
 [PROMPT] = prompts_of(37)
 PENALTIES = {"repetition_penalty": 1.3, "frequency_penalty": 0.4, "presence_penalty": 0.2}
@@ -43,6 +44,16 @@ def prompt_logprobs(llm):
     return [{token: entry.logprob for token, entry in step.items()} for step in steps]
 
 
+def beams(llm):
+    if not since("0.6.3"):
+        found = complete(llm, [PROMPT], n=3, best_of=3, use_beam_search=True, max_tokens=6)
+        return [beam.tokens for beam in found]
+    from vllm.sampling_params import BeamSearchParams
+
+    [found] = llm.beam_search([PROMPT], BeamSearchParams(3, 6, ignore_eos=True))
+    return [beam.tokens[len(PROMPT) :] for beam in found.sequences]
+
+
 def sample(model, arguments):
     llm = make_llm(model, **arguments)
     seeded = {"temperature": 1, "seed": 7}
@@ -52,7 +63,7 @@ def sample(model, arguments):
         "alone": complete(llm, [PROMPT], **seeded),
         "in company": complete(llm, [*PROMPTS, PROMPT], **seeded)[-1:],
         "other seed": complete(llm, [PROMPT], temperature=1, seed=8),
-        "beams": complete(llm, [PROMPT], n=3, best_of=3, use_beam_search=True, max_tokens=6),
+        "beams": beams(llm),
         "penalties": complete(llm, [PROMPT], max_tokens=30, **PENALTIES),
         "prompt_logprobs": prompt_logprobs(llm),
     }
@@ -97,7 +108,11 @@ def run_all(model):
 
 @pytest.fixture(scope="module")
 def model(tiny):
-    return tiny("llama")
+    from support.vision import save_tokenizer
+
+    folder = tiny("llama", use_cache=True)  # a folder of its own, for the tokenizer
+    save_tokenizer(folder)  # which `LLM.beam_search` needs
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -132,7 +147,7 @@ def test_beam_search_finds_transformers_beams(sampled, model):
     beams = reference.load(model).generate(
         torch.tensor([PROMPT]), num_beams=3, num_return_sequences=3, max_new_tokens=6
     )
-    assert tokens(sampled["beams"]) == beams[:, len(PROMPT) :].tolist()
+    assert sampled["beams"] == beams[:, len(PROMPT) :].tolist()
 
 
 def test_penalties(sampled, model):
@@ -168,5 +183,8 @@ def test_an_abort_frees_its_blocks_and_disturbs_no_one(results, model):
 
 def test_a_request_that_would_end_the_engine_is_refused_on_arrival(results, model):
     refused, result = outcome(results["refusal"])
-    assert "n or best_of above 1" in refusal(refused)
+    if since("0.6.4"):  # which runs each sample as a request of its own
+        assert_matches(model, refused, greedy=False)
+    else:
+        assert "n or best_of above 1" in refusal(refused)
     assert_matches(model, result)

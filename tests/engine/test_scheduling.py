@@ -22,6 +22,7 @@ from support.engines import (
 )
 from support.process import fresh
 from support.reference import assert_matches
+from support.releases import since
 from support.skipping import assert_needed, with_and_without
 from support.stress import crowd
 
@@ -45,8 +46,10 @@ FEATURES = {
     "prefix swap": {**PREFIX, **TIGHT, "preemption_mode": "swap", "num_gpu_blocks_override": 10},
     "chunked swap": {**CHUNKED, **TIGHT, "preemption_mode": "swap"},
 }
+#: Values of `use_v2_block_manager`.
+MANAGERS = [True] if since("0.6.3") else [False, True]
 CASES = {
-    **{f"v1 {name}": arguments for name, arguments in FEATURES.items()},
+    **{f"v1 {name}": arguments for name, arguments in FEATURES.items() if False in MANAGERS},
     **{f"v2 {name}": {**arguments, **V2} for name, arguments in FEATURES.items()},
     "ngram": {**NGRAM, **V2},
     "ngram prefix": {**NGRAM, **V2, **PREFIX},
@@ -133,16 +136,46 @@ def with_no_swap_space(model, **arguments):
     return completions(others), {str(output.stop_reason) for output in forked.outputs}
 
 
+def preempts_in_any_mode(model):
+    crowd(model, seed=0, preemption_mode="recompute")
+    with_no_swap_space(model)
+
+
+def streams_samples_to_their_ends_and_frees_them(model):
+    from vllm.sampling_params import RequestOutputKind
+
+    engine, prompt = make_llm(model).llm_engine, {"prompt_token_ids": SHARED}
+    # Half of all tokens end a sample, so the first one is not the last to end.
+    settings = {"n": 8, "temperature": 5, "seed": 1, "stop_token_ids": list(range(128))}
+    engine.add_request("a", prompt, sampling(output_kind=RequestOutputKind.DELTA, **settings))
+    outputs = []
+    while engine.has_unfinished_requests():
+        outputs += engine.step()
+    assert [output.finished for output in outputs] == [False] * (len(outputs) - 1) + [True]
+    assert len(outputs) > 1
+    assert all(sample.finish_reason for sample in outputs[-1].outputs)
+    assert len({tuple(sample.token_ids) for sample in outputs[0].outputs}) > 1
+
+    engine.add_request("b", prompt, sampling(n=3, temperature=1))
+    engine.step()
+    engine.abort_request("b")
+    assert not engine.has_unfinished_requests()
+    assert not getattr(engine, "seq_id_to_seq_group", None)
+
+
 CHECKS = {
     "executor.fail_queued": fails_a_queued_request,
     "executor.filled_blocks": after_an_aborted_prefill,
-    "executor.preemption_mode": partial(crowd, seed=0, preemption_mode="recompute"),
+    "executor.parallel_samples": streams_samples_to_their_ends_and_frees_them,
+    "executor.preemption_mode": preempts_in_any_mode,
     "executor.prompt_logprobs": prompt_logprobs_twice,
     "executor.speculation_logprobs": speculates,
     "executor.speculation_metrics": speculates,
-    "executor.swap_room": partial(crowd, seed=0, several=False, preemption_mode="swap", **V2),
+    "executor.swap_room": partial(
+        crowd, seed=0, several=since("0.6.3"), preemption_mode="swap", **V2
+    ),
 }
-CROWDS = list(itertools.product([False, True], [False, True], [False, True], ["recompute", "swap"]))
+CROWDS = list(itertools.product(MANAGERS, [False, True], [False, True], ["recompute", "swap"]))
 
 
 def crowded(model, v2, prefix, chunked, mode):
@@ -221,6 +254,7 @@ def test_the_patch_is_needed(results, patch):
 
 def test_with_no_swap_space_a_forked_request_fails_alone(results, tiny):
     for others, [reason] in map(outcome, results["no swap"]):
-        assert "swap space are full" in reason
+        # From 0.6.4 each sample can be recomputed by itself.
+        assert reason == "None" if since("0.6.4") else "swap space are full" in reason
         assert [len(completion.tokens) for completion in others] == [60, 60]
         assert_matches(tiny("llama"), others)

@@ -4,8 +4,9 @@ import sys
 
 import pytest
 
-from support.installs import add_fork, add_metadata, add_pack
+from support.installs import add_metadata, add_pack
 from support.process import cli, python, report, run
+from support.releases import RELEASE
 
 VENDOR = '''
 FAST = Capability("fast_rotary", "The vendor's rotary kernel")
@@ -59,19 +60,6 @@ def test_plan_as_a_table_with_skip_and_off():
     [row] = [line for line in table.splitlines() if line.startswith("attention.packed_qkv")]
     assert row.split()[1:] == ["no", "skipped", "by", "VLLM_HIJACK_SKIP"]
     assert selected(report("plan", "--profile", "off")) == set()
-
-
-def test_in_a_fork_an_optimisation_steps_aside_and_the_rest_applies(tmp_path):
-    edit = (
-        "model_executor/models/llama.py",
-        "self.o_proj(attn_output)",
-        "self.o_proj(-attn_output)",
-    )
-    add_fork(tmp_path, [edit])
-    planned = report("plan", path=[tmp_path])
-    assert selected(report("plan")) - selected(planned) == {"attention.packed_qkv"}
-    done = python("import vllm_hijack; vllm_hijack.status()", path=[tmp_path])
-    assert "attention.packed_qkv steps aside" in done.stderr
 
 
 def test_a_pack_brings_a_profile_and_a_capability_and_supersedes_a_built_in_patch(tmp_path):
@@ -149,7 +137,7 @@ def test_reports_import_no_torch(command):
 def test_doctor_passes_here():
     examined = report("doctor")
     assert examined["ok"]
-    assert (examined["release"], examined["profile"]["name"]) == ("0.6.2", "cpu")
+    assert (examined["release"], examined["profile"]["name"]) == (RELEASE, "cpu")
     assert examined["hardware"]["free_memory"] > 0
 
 

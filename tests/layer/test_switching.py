@@ -8,9 +8,10 @@ import sys
 import pytest
 
 from support.engines import attempt, generate, make_llm
-from support.installs import add_fork, add_metadata, add_pack
+from support.installs import add_fork, add_pack
 from support.process import ROOT, fresh, python, run
 from support.reference import assert_matches
+from support.releases import RELEASE
 
 TARGETS = """
 import importlib, inspect
@@ -46,12 +47,12 @@ def test_the_import_loads_next_to_nothing():
 
 
 def test_planning_imports_nothing_of_vllm():
-    python("""
+    python(f"""
         import sys, vllm_hijack
         status = vllm_hijack.status()
-        assert (status.profile, status.release) == ("cpu", "0.6.2")
-        assert {p.state for p in status.patches if p.selected} == {"pending"}
-        assert not {"vllm", "torch", "transformers"} & set(sys.modules)
+        assert (status.profile, status.release) == ("cpu", "{RELEASE}")
+        assert {{p.state for p in status.patches if p.selected}} == {{"pending"}}
+        assert not {{"vllm", "torch", "transformers"}} & set(sys.modules)
     """)
 
 
@@ -94,7 +95,7 @@ def test_late_import_off_undo_and_twice(tmp_path):
 
         stock = targets()
         assert not vllm_hijack.status().active and vllm_hijack.current_profile() is None
-        assert type(user.get_attn_backend).__name__ == "_lru_cache_wrapper"
+        assert type(user.get_attn_backend).__name__ in ("_lru_cache_wrapper", "function")
 
         del os.environ["VLLM_HIJACK_PROFILE"]
         vllm_hijack.apply()
@@ -207,14 +208,6 @@ def test_a_fork_that_breaks_a_required_patch_does_not_start(tmp_path):
     add_fork(tmp_path, [("worker/worker.py", "gc.collect()", "gc.collect(1)")])
     done = python("import vllm_hijack, vllm", path=[tmp_path], check=False)
     assert "Required patch executor.init_device does not fit" in done.stderr
-
-
-def test_an_unsupported_release_says_what_was_found_and_what_is_supported(tmp_path):
-    add_metadata(add_fork(tmp_path), "vllm", "0.5.4")
-    (tmp_path / "vllm/engine/multiprocessing/engine.py").unlink()
-    done = python("import vllm_hijack, vllm", path=[tmp_path], check=False)
-    assert "Found vLLM 0.5.4 at" in done.stderr
-    assert "supports vLLM 0.6.2" in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import requests
 from support.checkpoints import edit_json
 from support.cluster import wait_until
 from support.installs import add_pack
+from support.releases import only_before, since
 from support.server import serving
 
 ROOT = ("--root-path", "/llm")
@@ -74,18 +75,23 @@ def test_a_killed_engine_fails_health_and_its_open_requests(model, tmp_path):
 
 
 def test_without_the_patches_each_fault_is_back(model, tmp_path):
-    skipped = ["api_key", "gate", "long_steps", "arrival", "text_length"]
+    skipped = ["api_key", "gate", "long_steps", "arrival", "text_length", "guide_first"]
     env = {**IMPATIENT, "PYTHONPATH": str(add_pack(tmp_path / "site", "tricks", TRICKS))}
     env["VLLM_HIJACK_SKIP"] = ",".join(f"serving.{name}" for name in skipped)
     with serving(model, tmp_path, *ROOT, env=env) as server:
         assert server.complete("wrong").status_code == 200
-        assert server.chat(max_completion_tokens=2).status_code == 400
+        assert server.chat(service_tier="auto").status_code == 400
         assert server.complete(prompt=[-1]).status_code == 500
         assert "characters" not in server.complete(prompt=" " * (2**20 + 1)).text
-        server.complete(prompt=[SLOW])
-        assert server.get("/health").status_code == 500
+        if since("0.6.3"):
+            dropped = server.complete(response_format={"type": "json_schema"})
+            assert dropped.status_code == 200
+        if not since("0.6.4"):  # which has no heartbeat to miss
+            server.complete(prompt=[SLOW])
+            assert server.get("/health").status_code == 500
 
 
+@only_before("0.6.4", "a slow start leaves spare readers, one of which may answer")
 def test_without_its_patch_an_unloadable_error_hangs_the_request(model, tmp_path):
     env = {**IMPATIENT, "PYTHONPATH": str(add_pack(tmp_path / "site", "tricks", TRICKS))}
     env["VLLM_HIJACK_SKIP"] = "serving.fail_open_requests"

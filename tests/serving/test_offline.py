@@ -24,7 +24,8 @@ from support.engines import (
 )
 from support.process import fresh
 from support.reference import assert_matches
-from support.skipping import assert_needed, with_and_without
+from support.releases import since
+from support.skipping import assert_needed, skip_patches, with_and_without
 
 
 def fails_third(tokens, logits):
@@ -64,7 +65,7 @@ def after_refused_prompts(given):
 
 
 def guided_offline(given):
-    from vllm.model_executor.guided_decoding import GuidedDecodingRequest
+    from vllm.model_executor.guided_decoding.guided_fields import GuidedDecodingRequest
 
     for backend in ("lm-format-enforcer", "outlines"):
         llm = make_llm(given["chat"], guided_decoding_backend=backend)
@@ -78,8 +79,12 @@ def plain_request_needs_no_backend(given):
     from vllm.entrypoints.openai.protocol import CompletionRequest
     from vllm.model_executor import guided_decoding
 
-    request = CompletionRequest(model="m", prompt="a")
-    built = guided_decoding.get_guided_decoding_logits_processor("outlines", request, None)
+    given = ["outlines", CompletionRequest(model="m", prompt="a")]
+    if since("0.6.3"):
+        from vllm.sampling_params import GuidedDecodingParams
+
+        given = [GuidedDecodingParams(backend="outlines")]
+    built = guided_decoding.get_guided_decoding_logits_processor(*given, None)
     assert asyncio.run(built) is None
 
 
@@ -137,15 +142,11 @@ IMPORTING = {
 
 
 def run_all(given):
-    import vllm_hijack
-
     import vllm  # noqa: F401
 
     results = {patch: [] for patch in IMPORTING}
     for skip in (",".join(IMPORTING), ""):
-        vllm_hijack.undo()
-        os.environ["VLLM_HIJACK_SKIP"] = skip
-        vllm_hijack.apply()
+        skip_patches(skip)
         for patch, check in IMPORTING.items():
             results[patch].insert(0, attempt(check, given))
     return {**results, **with_and_without(CHECKS, given)}

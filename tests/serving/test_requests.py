@@ -13,6 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from support.releases import only_since, since
 from support.server import KEY, VOCABULARY, serving
 from vllm_hijack.runtime.serving.tool_calls import first_only_streamed
 
@@ -167,7 +168,8 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"n": 9, "temperature": 1}, "max_num_seqs=8"),
+        ({"n": 16385, "temperature": 1}, "16384"),
+        *([] if since("0.6.4") else [({"n": 9, "temperature": 1}, "max_num_seqs=8")]),
         ({"prompt": [5, -1]}, "token id -1"),
         ({"prompt": [[VOCABULARY]]}, f"token id {VOCABULARY}"),
         ({"prompt": "a " * 2**20}, "1048576 characters"),
@@ -218,6 +220,20 @@ def test_a_field_that_would_change_the_answer_is_refused_by_name(server, fields,
 @pytest.mark.parametrize("route", ["/v1/completions", "/tokenize"])
 def test_a_malformed_body_gets_a_400(server, route, raw):
     assert server.post(route, data=raw).status_code == 400
+
+
+def test_a_completion_follows_a_response_format(server):
+    wanted = {"type": "json_schema", "json_schema": {"name": "weather", "schema": SCHEMA}}
+    reply = server.complete(response_format=wanted, max_tokens=100, **TERSE)
+    assert json.loads(reply.json()["choices"][0]["text"])["unit"] in "CF"
+
+
+@only_since("0.6.4", "a client can't name its request")
+def test_two_open_requests_cannot_share_a_name(server):
+    body = {"model": "m", "messages": HELLO, "request_id": "mine", "stream": True, "n": 8}
+    with server.post("/v1/chat/completions", {**body, "ignore_eos": True}, stream=True):
+        assert "request_id is running" in server.chat(request_id="mine").json()["message"]
+    assert [server.chat(request_id="next").status_code for _ in range(2)] == [200, 200]
 
 
 def test_the_other_routes_check_token_ids(server):

@@ -6,8 +6,11 @@ from unittest import mock
 
 import torch
 
+from support.releases import since
+
 
 def _attend(q, k, v, softmax_scale, causal, window_size=(-1, -1), softcap=0, alibi_slopes=None):
+    window_size = window_size or (-1, -1)
     assert causal
     assert not softcap
     assert alibi_slopes is None
@@ -23,7 +26,9 @@ def _paged(cache, table, length):
     return cache[table].flatten(0, 1)[:length]
 
 
-def _varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, block_table, **rest):
+def _varlen(
+    q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, block_table=None, **rest
+):
     assert cu_seqlens_q.dtype == cu_seqlens_k.dtype == torch.int32
     counts, lengths = cu_seqlens_q.diff().tolist(), cu_seqlens_k.diff().tolist()
     assert max(counts) <= max_seqlen_q
@@ -54,7 +59,8 @@ def gpu_attention(name="flash_attn.FlashAttentionBackend"):
     """Run the `cpu` profile's engines on one of vLLM's GPU backends."""
     backend = resolve_name(f"vllm.attention.backends.{name}")
     stand_ins = {"vllm_hijack.runtime.attention.PortableBackend": backend}
-    for owner in ("vllm.vllm_flash_attn.", "vllm.attention.backends.flash_attn._"):
+    imported = "vllm.attention.backends.flash_attn." + ("" if since("0.6.3") else "_")
+    for owner in ("vllm.vllm_flash_attn.", imported):
         stand_ins[f"{owner}flash_attn_varlen_func"] = _varlen
         stand_ins[f"{owner}flash_attn_with_kvcache"] = _with_kvcache
     with ExitStack() as stack:
@@ -62,6 +68,9 @@ def gpu_attention(name="flash_attn.FlashAttentionBackend"):
             stack.enter_context(mock.patch(target, stand_in))
         ops = torch.ops._C_cache_ops
         stack.enter_context(mock.patch.object(ops, "reshape_and_cache_flash", _store, create=True))
+        if since("0.6.4"):  # there the op that calls the kernels is registered for CUDA alone
+            unified = resolve_name("vllm.attention.backends.flash_attn.unified_flash_attention")
+            stack.enter_context(mock.patch.object(torch.ops.vllm, unified.__name__, unified))
         yield
 
 

@@ -2,26 +2,41 @@
 
 import os
 
+import pytest
+
 from support.engines import Failure, attempt, outcome
+from support.releases import RELEASE
+from vllm_hijack_patches import PATCHES
+
+_NOT_HERE = {patch.id: patch.excuse(RELEASE) for patch in PATCHES if patch.excuse(RELEASE)}
+
+
+def skip_patches(ids):
+    import vllm_hijack
+
+    vllm_hijack.undo()
+    os.environ["VLLM_HIJACK_SKIP"] = ids
+    vllm_hijack.apply()
 
 
 def with_and_without(checks, *args):
     """In a child. `checks` maps a patch's id to a function that raises without that patch."""
-    import vllm_hijack
-
     import vllm  # noqa: F401
 
-    results = {patch: [] for patch in checks}
+    results = {patch: [attempt(check, *args)] for patch, check in checks.items()}
     for patch, check in checks.items():
-        for skip in ("", patch):
-            vllm_hijack.undo()
-            os.environ["VLLM_HIJACK_SKIP"] = skip
-            vllm_hijack.apply()
+        if patch in _NOT_HERE:
+            results[patch].append(_NOT_HERE[patch])
+        else:
+            skip_patches(patch)
             results[patch].append(attempt(check, *args))
     return results
 
 
 def assert_needed(results):
+    """Where the release has no use for the patch, the check must pass all the same."""
     patched, skipped = results
     outcome(patched)
+    if isinstance(skipped, str) and skipped in _NOT_HERE.values():
+        pytest.skip(skipped)
     assert isinstance(skipped, Failure), "the check passes without the patch"

@@ -27,6 +27,7 @@ _ONLY: dict[str, dict[str, tuple[Any, ...]]] = {
         "topk_method": ("greedy", "group_limited_greedy"),
     },
     "gemma": {"hidden_act": ("gelu", "gelu_pytorch_tanh", "gelu_new")},
+    "granitemoe": _SILU,
     "mixtral": _SILU,
     "mpt": {"attn_config.alibi": (True,), "attn_config.prefix_lm": (False,)},
     "olmo": _SILU,

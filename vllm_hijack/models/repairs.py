@@ -14,6 +14,7 @@ from typing import Any, Callable
 import torch
 from torch import nn
 
+from vllm_hijack.compat.layers import activation
 from vllm_hijack.core.errors import UnsupportedError
 from vllm_hijack.models import layers, weights
 from vllm_hijack.models.rotary import kind_of, set_rotary, stays_vllms
@@ -166,7 +167,7 @@ def _falcon(build: Build) -> None:
     inner = build.setting("ffn_hidden_size") or 4 * hidden
     options = {"bias": build.config.bias, "skip_bias_add": True, "quant_config": build.quant_config}
     for _, mlp in build.modules(".mlp"):
-        mlp.act = get_act_fn(build.setting("activation", "gelu"), build.quant_config, inner)
+        mlp.act = activation(build.setting("activation", "gelu"), build.quant_config, inner)
         if inner != 4 * hidden:
             mlp.dense_h_to_4h = ColumnParallelLinear(hidden, inner, **options)
             mlp.dense_4h_to_h = RowParallelLinear(
@@ -278,6 +279,7 @@ _REPAIRS: dict[str, tuple[Callable[[Build], None], ...]] = {
     "gpt2": (_gpt2, _untied_head),
     "gpt_bigcode": (_gpt_bigcode, _untied_head),
     "gpt_j": (_tied_head,),
+    "granitemoe": (_attention_bias,),
     "jais": (_untied_head,),
     "jamba": (_tied_head,),
     "mixtral": (_head_shapes,),

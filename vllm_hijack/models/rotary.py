@@ -24,9 +24,9 @@ from vllm.model_executor.layers.rotary_embedding import (
 
 # The models of transformers that take their frequencies from `ROPE_INIT_FUNCTIONS`.
 _MODEL_TYPES = {
-    "cohere", "falcon", "gemma", "gemma2", "gpt_neox", "granite", "llama", "mistral", "mixtral",
-    "olmo", "olmoe", "persimmon", "phi", "phi3", "phimoe", "qwen2", "qwen2_moe", "stablelm",
-    "starcoder2",
+    "cohere", "falcon", "gemma", "gemma2", "gpt_neox", "granite", "granitemoe", "llama", "mistral",
+    "mixtral", "olmo", "olmoe", "persimmon", "phi", "phi3", "phimoe", "qwen2", "qwen2_moe",
+    "stablelm", "starcoder2",
 }  # fmt: skip
 
 # The kinds that vLLM computes as transformers does.

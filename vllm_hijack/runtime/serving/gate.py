@@ -47,6 +47,7 @@ async def _refused(request: Any, error: Exception) -> JSONResponse:
 class Gate:
     def __init__(self, app: Any) -> None:
         self._app = app
+        self._open_ids: set[str] = set()
 
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
         posted = scope["type"] == "http" and scope["method"] == "POST"
@@ -58,16 +59,28 @@ class Gate:
             limit = f"The request is larger than {body.MAX_BYTES >> 20} MiB. Send less at a time."
             return await refusal(limit, 413)(scope, receive, send)
         try:
-            raw = json.dumps(await _prepare(body.parse(raw), route, scope["app"].state)).encode()
+            request = await _prepare(body.parse(raw), route, scope["app"].state)
+            own_id = self._claim(request)
         except UnsupportedError as error:
             return await refusal(str(error))(scope, receive, send)
 
-        waiting = [{"type": "http.request", "body": raw}]
+        waiting = [{"type": "http.request", "body": json.dumps(request).encode()}]
 
         async def replay() -> Any:
             return waiting.pop() if waiting else await receive()
 
-        await self._app(scope, replay, send)
+        try:
+            await self._app(scope, replay, send)
+        finally:
+            self._open_ids -= own_id
+
+    def _claim(self, request: fields.Body) -> set[str]:
+        """Where a client may name its request, two of one name would get each other's replies."""
+        own_id = {request["request_id"]} if isinstance(request.get("request_id"), str) else set()
+        if own_id & self._open_ids:
+            raise UnsupportedError("A request with this request_id is running. Choose another.")
+        self._open_ids |= own_id
+        return own_id
 
 
 async def _read(scope: dict[str, Any], receive: Any) -> bytes | None:
