@@ -85,7 +85,7 @@ def _models() -> str:
         ["Any other name, with a `model_type` above", "That type's", "A claim about shape only"],
     ]
     introduction = (
-        "On the `cpu` profile, with transformers 4.57. Real weights and tiny random weights both\n"
+        "On the `cpu` profile, with vLLM 0.6.2 and transformers 4.57. Real and tiny weights both\n"
         "mean transformers' float32 results: the same greedy tokens, and log-probabilities within\n"
         "2e-3. An untested architecture was compared with nothing. [Models](models.md) explains\n"
         "the routes, and `docs/data/sweep.json` has the reason for each of the backend's refusals."

@@ -48,7 +48,7 @@ def preemption_mode(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
     how="decorate",
     expect="(self, seq_group, num_lookahead_slots)",
     needs=Capability.SWAP,
-    fixed_in="0.6.4",
+    fixed_in="0.6.3",
 )
 def swap_room(original: Any) -> Any:
     """Swap a request in only if its next token fits too. v2 runs out of blocks in mid-step."""

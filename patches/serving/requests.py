@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm_hijack import patch
 from vllm_hijack.compat import configs, requests
-from vllm_hijack.compat.targets import ENGINE_CONFIG_MADE
+from vllm_hijack.compat.targets import ENGINE_CONFIG_MADE, SINCE_063
 
 _ENGINE = "vllm.engine.llm_engine.LLMEngine"
 _SERVING = "vllm.entrypoints.openai.serving_engine.OpenAIServing"
@@ -125,3 +125,34 @@ def guard_processors(original: Any) -> Any:
 
     by_name = {"maybe_stop_sequence": maybe_stop, "generate": generate}
     return by_name.get(original.__name__, create_group)
+
+
+@patch(
+    "serving.best_of",
+    (
+        "vllm.sampling_params.SamplingParams.clone",
+        "vllm.engine.multiprocessing.client.MQLLMEngineClient._process_request",
+    ),
+    how="decorate",
+    expect=("(self)", "async (self, prompt, params, ...)"),
+    releases=SINCE_063,
+)
+def best_of(original: Any) -> Any:
+    """Return `n` results of `best_of`. A copy or a pickle of the settings forgets `n`."""
+
+    def clone(self: Any) -> Any:
+        copy = original(self)
+        copy._real_n = self._real_n
+        return copy
+
+    async def process(self: Any, prompt: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
+        results, n = original(self, prompt, params, *args, **kwargs), getattr(params, "_real_n", 0)
+        try:
+            async for result in results:
+                if n:
+                    del result.outputs[n:]  # the best come first
+                yield result
+        finally:
+            await results.aclose()
+
+    return clone if original.__name__ == "clone" else process

@@ -75,7 +75,7 @@ def test_a_killed_engine_fails_health_and_its_open_requests(model, tmp_path):
 
 
 def test_without_the_patches_each_fault_is_back(model, tmp_path):
-    skipped = ["api_key", "gate", "long_steps", "arrival", "text_length", "guide_first"]
+    skipped = ["api_key", "gate", "long_steps", "arrival", "text_length", "guide_first", "best_of"]
     env = {**IMPATIENT, "PYTHONPATH": str(add_pack(tmp_path / "site", "tricks", TRICKS))}
     env["VLLM_HIJACK_SKIP"] = ",".join(f"serving.{name}" for name in skipped)
     with serving(model, tmp_path, *ROOT, env=env) as server:
@@ -86,6 +86,7 @@ def test_without_the_patches_each_fault_is_back(model, tmp_path):
         if since("0.6.3"):
             dropped = server.complete(response_format={"type": "json_schema"})
             assert dropped.status_code == 200
+            assert len(server.complete(n=1, best_of=3, temperature=1).json()["choices"]) == 3
         if not since("0.6.4"):  # which has no heartbeat to miss
             server.complete(prompt=[SLOW])
             assert server.get("/health").status_code == 500

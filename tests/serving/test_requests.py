@@ -79,6 +79,7 @@ def test_chat_completions_and_streaming_with_usage(client):
     assert (text, last.usage) == (whole.choices[0].message.content, whole.usage)
     completion = client.completions.create(model="m", prompt=["a", "b"], n=2, max_tokens=3)
     assert len(completion.choices) == 4
+    assert len(client.completions.create(model="m", prompt="a", n=2, best_of=3).choices) == 2
 
 
 def test_the_developer_role_is_the_system_role(client):

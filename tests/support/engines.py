@@ -49,6 +49,7 @@ def make_llm(model, **arguments):
     from vllm import LLM
 
     if not gc.get_freeze_count():
+        gc.collect()  # frozen garbage could hold these frames, and so the engine
         gc.freeze()  # every start collects garbage several times, over all that torch imported
     return LLM(**engine_arguments(model, **arguments))
 

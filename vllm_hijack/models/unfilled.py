@@ -22,6 +22,7 @@ _SCALES = ("weight_scale", "input_scale")
 
 # By the module of a class of vLLM's: parameters that it computes, fetches itself or never reads.
 _OPTIONAL = {
+    **dict.fromkeys(("bert", "roberta"), r"\.position_ids$"),
     "eagle": r"^model\.(lm_head|model\.norm|model\.layers\.0\.input_layernorm)\.",
     "minicpmv": r"\.pos_embed$",
     "qwen": r"\.pos_embed$",

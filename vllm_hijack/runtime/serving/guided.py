@@ -99,11 +99,11 @@ async def settle(request: Any, engine: Any) -> None:
         request.response_format = None
     elif request.response_format.type == "json_schema":
         request.guided_json = request.response_format.json_schema.json_schema
-        request.guided_decoding_backend = request.guided_decoding_backend or "lm-format-enforcer"
+    # For a schema vLLM would take the enforcer, which fails on `additionalProperties: false`.
+    default = (await engine.get_decoding_config()).guided_decoding_backend
+    request.guided_decoding_backend = request.guided_decoding_backend or default
     if request.stream:  # otherwise an error still comes in time
         params = request.to_sampling_params(request.min_tokens or 1).guided_decoding
-        default = (await engine.get_decoding_config()).guided_decoding_backend
-        params.backend = params.backend or default
         await from_params(params, await engine.get_tokenizer(None))
 
 
