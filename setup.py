@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from setuptools import find_packages, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.build_py import build_py
 
 # Python runs this line at start-up, so the variable alone switches the layer on.
@@ -13,6 +13,26 @@ BESIDE_VLLM = [
     "pyarrow<21",  # later ones break the datasets that resolves here, then numpy 1.x
     "setuptools",  # triton imports it without declaring it
 ]
+
+# A plain shared library, for ctypes: it uses nothing of Python's or torch's. Without a compiler
+# the install goes on, and PyTorch ops run.
+SOURCES = Path("vllm_hijack/ops/cpu/src")
+KERNELS = Extension(
+    "vllm_hijack.ops.cpu._kernels",
+    sources=sorted(map(str, SOURCES.glob("*.c"))),
+    depends=sorted(map(str, SOURCES.glob("*.h"))),
+    extra_compile_args=[
+        "-O3",
+        "-g0",
+        "-std=gnu11",
+        "-fwrapv",
+        "-ffp-contract=fast",
+        "-fno-math-errno",
+    ],
+    libraries=["m"],
+    optional=True,
+    py_limited_api=True,
+)
 
 
 class BuildWithHook(build_py):
@@ -45,7 +65,7 @@ setup(
         "vllm_hijack_patches": "patches",
         "vllm_hijack_profiles": "profiles",
     },
-    package_data={"vllm_hijack": ["py.typed"], "vllm_hijack_profiles": ["*.toml"]},
+    package_data={"vllm_hijack": ["py.typed", "ops/cpu/src/*"], "vllm_hijack_profiles": ["*.toml"]},
     # Floors are low so that installing the layer upgrades nothing in a deployment.
     install_requires=["wrapt>=1.14", "packaging>=20", "tomli>=1.1; python_version < '3.11'"],
     extras_require={
@@ -69,5 +89,7 @@ setup(
         "console_scripts": ["vllm-hijack = vllm_hijack.cli:main"],
         "vllm_hijack.patches": ["builtin = vllm_hijack_patches"],
     },
+    ext_modules=[KERNELS],
+    options={"bdist_wheel": {"py_limited_api": "cp39"}},
     cmdclass={"build_py": BuildWithHook},
 )

@@ -19,8 +19,10 @@ find_python() {
     return 1
 }
 
-wanted="$root $(cat setup.py pyproject.toml | cksum)"
-if [ "$(cat "$venv/.installed" 2>/dev/null)" != "$wanted" ]; then
+# The kernels are built into the checkout, so a fresh one needs an install too.
+state() { echo "$root $(cat setup.py pyproject.toml vllm_hijack/ops/cpu/src/* | cksum)"; }
+built() { compgen -G "vllm_hijack/ops/cpu/*.so" >/dev/null; }
+if [ "$(cat "$venv/.installed" 2>/dev/null)" != "$(state)" ] || ! built; then
     python=$(find_python)
     if [ ! -x "$home/uv/bin/uv" ]; then
         "$python" -m venv "$home/uv"
@@ -30,7 +32,7 @@ if [ "$(cat "$venv/.installed" 2>/dev/null)" != "$wanted" ]; then
     echo "Installing into $venv" >&2
     "$home/uv/bin/uv" pip install --python "$venv" --compile-bytecode \
         --reinstall-package vllm-hijack --editable ".[$extra,dev]"
-    echo "$wanted" >"$venv/.installed"
+    state >"$venv/.installed"
 fi
 export PATH="$venv/bin:$home/uv/bin:$PATH"
 export VLLM_NO_USAGE_STATS=1 RAY_USAGE_STATS_ENABLED=0

@@ -6,11 +6,14 @@ from typing import Any
 
 from vllm_hijack import Capability, patch
 
+_TARGET = "vllm.attention.selector.get_attn_backend"
+_ITS_SIGNATURE = ("(num_heads, head_size, ...)", "(head_size, ...)")
+
 
 @patch(
     "attention.backend",
-    "vllm.attention.selector.get_attn_backend",
-    expect=("(num_heads, head_size, ...)", "(head_size, ...)"),
+    _TARGET,
+    expect=_ITS_SIGNATURE,
     needs=Capability.PORTABLE_RUNTIME,
     required=True,
 )
@@ -19,3 +22,18 @@ def backend(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> type:
     from vllm_hijack.runtime.attention import PortableBackend
 
     return PortableBackend
+
+
+# After `attention.backend`, and so around it.
+@patch(
+    "attention.cpu_backend",
+    _TARGET,
+    expect=_ITS_SIGNATURE,
+    needs=(Capability.PORTABLE_RUNTIME, Capability.CPU_KERNELS),
+)
+def cpu_backend(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> type:
+    """Attend with the native kernel, which reads the paged cache in place."""
+    from vllm_hijack.runtime.cpu.attention import CpuBackend
+
+    backend = wrapped(*args, **kwargs)
+    return CpuBackend if backend.get_name() == CpuBackend.get_name() else backend

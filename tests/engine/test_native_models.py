@@ -238,9 +238,11 @@ def switch_to(profile):
 
 
 def rotations_packed(model):
-    from vllm_hijack.runtime import packed_qkv
+    from vllm_hijack.models.native import blocks
 
-    with mock.patch.object(packed_qkv, "rotate_", wraps=packed_qkv.rotate_) as rotate:
+    unfused = mock.patch.object(blocks.fusion, "run_layer", return_value=None)
+    counted = mock.patch.object(blocks, "split_and_rotate", wraps=blocks.split_and_rotate)
+    with unfused, counted as rotate:
         return plain(model), rotate.called
 
 

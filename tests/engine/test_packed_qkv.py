@@ -95,7 +95,7 @@ def attempt_quickly(*arguments):
 
 @pytest.fixture(scope="module")
 def results(tiny):
-    return fresh(sweep, tiny("llama"))
+    return fresh(sweep, tiny("llama"), env={"VLLM_HIJACK_ISA": "none"})
 
 
 @pytest.mark.parametrize("scaling", SCALINGS)

@@ -90,7 +90,8 @@ def check_all(model):
 @pytest.fixture(scope="module")
 def results(tiny):
     # Whatever this processor can do, torch is to see one without 16-bit arithmetic.
-    return fresh(check_all, tiny("llama"), env={"ONEDNN_MAX_CPU_ISA": "AVX2"})
+    env = {"ONEDNN_MAX_CPU_ISA": "AVX2", "VLLM_HIJACK_ISA": "none"}
+    return fresh(check_all, tiny("llama"), env=env)
 
 
 @pytest.mark.parametrize("patch", CHECKS)

@@ -1,10 +1,11 @@
 """Real weights against transformers."""
 
 import pytest
+import torch
 
-from support.engines import GPT2, SMOLLM, generate_each, outcome
+from support.engines import GPT2, SMOLLM, complete, generate_each, make_llm, outcome
 from support.process import fresh
-from support.reference import assert_matches
+from support.reference import assert_matches, load
 
 TEXT = (
     "The lighthouse keeper climbed the stairs each evening, trimmed the wick, and wrote the "
@@ -22,6 +23,14 @@ def prompts_for(model, lengths):
     return [tokens[:length] for length in lengths]
 
 
+def run_all(cases, prompt):
+    rows = []
+    record = [lambda tokens, logits: rows.append(logits.float().tolist()) or logits]
+    llm = make_llm(SMOLLM, dtype="auto")
+    [completion] = complete(llm, [prompt], max_tokens=24, logits_processors=record)
+    return {**generate_each(cases), "logits": (completion, torch.tensor(rows))}
+
+
 @pytest.fixture(scope="module")
 def results():
     cases = {}
@@ -35,7 +44,7 @@ def results():
             "prompts": prompts_for(model, [20]),
             "dtype": "auto",
         }
-    return fresh(generate_each, cases)
+    return fresh(run_all, cases, *prompts_for(SMOLLM, [20]))
 
 
 @pytest.mark.parametrize("model", [SMOLLM, GPT2])
@@ -48,3 +57,16 @@ def test_the_default_dtype_works(results):
     # SmolLM2 is stored in bfloat16, whose logits near 20 are 0.125 apart; GPT-2 in float32.
     assert_matches(SMOLLM, results[SMOLLM, "auto"], greedy=False, tolerance=0.6)
     assert_matches(GPT2, results[GPT2, "auto"])
+
+
+@torch.no_grad()
+def test_in_bfloat16_the_logits_are_as_exact_as_those_of_transformers(results):
+    from transformers import AutoModelForCausalLM
+
+    completion, ours = results["logits"]
+    tokens = torch.tensor([completion.prompt + completion.tokens[:-1]])
+    narrow = AutoModelForCausalLM.from_pretrained(SMOLLM, torch_dtype=torch.bfloat16)
+    exact, theirs = (model(tokens).logits[0, -len(ours) :] for model in (load(SMOLLM), narrow))
+    ratio = (ours - exact).norm() / (theirs - exact).norm()
+    print(f"Logit error, over that of transformers in bfloat16: {ratio:.2f}")
+    assert ratio <= 1.2

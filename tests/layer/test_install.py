@@ -15,7 +15,7 @@ def source(tmp_path_factory):
     """A git repository of the working tree, so that no build leaves files in the checkout."""
     folder = tmp_path_factory.mktemp("source")
     for name in ("vllm_hijack", "patches", "profiles"):
-        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("*.pyc", "*.so"))
     for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, folder)
     run("git", "init", cwd=folder)
@@ -24,7 +24,7 @@ def source(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("route", ["wheel", "git"])
+@pytest.mark.parametrize("route", ["wheel", "git, with no compiler"])
 def test_the_example_runs(source, tmp_path, route):
     requirement = f"git+{source.as_uri()}"
     if route == "wheel":
@@ -33,7 +33,8 @@ def test_the_example_runs(source, tmp_path, route):
         [requirement] = tmp_path.glob("*.whl")
     venv.create(tmp_path / "env", symlinks=True)
     interpreter = tmp_path / "env/bin/python"
-    run(sys.executable, "-m", "pip", "--python", interpreter, "install", "--no-deps", requirement)
+    pip = [sys.executable, "-m", "pip", "--python", interpreter]
+    run(*pip, "install", "--no-deps", "--no-cache-dir", requirement, env={"CC": "absent"})
     # Borrow vLLM from this environment. Its own .pth files, the editable install's too, don't run.
     [site] = tmp_path.glob("env/lib/*/site-packages")
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
@@ -41,7 +42,8 @@ def test_the_example_runs(source, tmp_path, route):
     where = "import sys; print(sys.modules['vllm_hijack'].__file__)"
     hooked = run(interpreter, "-c", where, env={"VLLM_HIJACK_PROFILE": "cpu"})
     assert hooked.stdout.startswith(str(site))
-    assert "attention.packed_qkv" in run(tmp_path / "env/bin/vllm-hijack", "plan").stdout
+    examined = run(tmp_path / "env/bin/vllm-hijack", "doctor", "--quick").stdout
+    assert ("they were not built" in examined) == (route != "wheel")
     done = run(interpreter, shutil.copy(ROOT / "examples/chat.py", tmp_path))
     assert "Paris" in done.stdout
     assert "attention.packed_qkv: applied" in done.stdout

@@ -17,11 +17,13 @@ from vllm_hijack.cli import options, plan
 from vllm_hijack.cli.output import print_json, print_table
 from vllm_hijack.compat import dependencies, release
 from vllm_hijack.compat.dependencies import Finding
+from vllm_hijack.core.capability import Capability
 from vllm_hijack.core.detect import look_for
 from vllm_hijack.core.errors import HijackError
 from vllm_hijack.core.memory import free_host_memory
 from vllm_hijack.core.packs import load_packs
 from vllm_hijack.layer import select_profile
+from vllm_hijack.ops.cpu import library
 
 _PACKAGES = ("vllm-hijack", "vllm", "torch", "transformers", "numpy", "ray", "wrapt")
 # What an engine does before it reads a model.
@@ -60,6 +62,7 @@ def _examine(arguments: argparse.Namespace) -> dict[str, Any]:
         "label": release.label() or None,
         "release": None,
         "profile": None,
+        "cpu_kernels": None,
     }
 
     @contextmanager
@@ -87,6 +90,12 @@ def _examine(arguments: argparse.Namespace) -> dict[str, Any]:
                 # vLLM may know a sign that we don't, so the trial has the last word if it runs.
                 problem = f"no sign of the device of the profile {profile.name}: {presence.why}"
                 findings.append(Finding(problem, "unset VLLM_HIJACK_PROFILE", arguments.quick))
+            if profile.supports(Capability.CPU_KERNELS):
+                kernels = library.choose()
+                report["cpu_kernels"] = kernels.isa
+                if not kernels.isa:
+                    problem = f"the slower PyTorch ops run in place of the kernels: {kernels.why}"
+                    findings.append(Finding(problem, "", fatal=False))
             if report["release"]:
                 findings += _plan_findings(plan.make_report(settings))
     if not arguments.quick and not any(f.fatal for f in findings):
@@ -146,6 +155,7 @@ def _print(report: dict[str, Any]) -> None:
         [
             ("hardware", f"{hardware['processor']}, {hardware['cores']} cores{memory}"),
             ("profile", f"{profile['name']} ({profile['why']})" if profile else "none"),
+            ("CPU kernels", report["cpu_kernels"] or "none"),
             ("vLLM's code", report["release"] or "not a supported release"),
             ("vLLM's label", report["label"] or "none"),
             *((n, v or "not installed") for n, v in report["versions"].items() if n != "vllm"),

@@ -25,8 +25,8 @@ def run(arguments: argparse.Namespace) -> int:
     become(command, arguments)
 
 
-def become(command: list[str], arguments: argparse.Namespace) -> NoReturn:
-    """Replace this process with the command, so that signals and the exit status are its own."""
+def checked_environment(arguments: argparse.Namespace) -> dict[str, str]:
+    """An environment that switches the layer on as the options say."""
     settings, choice = options.settings(arguments), "off"
     if settings.profile != "off":
         # A mistake is reported now, in one line, and not later in the command's traceback.
@@ -35,8 +35,14 @@ def become(command: list[str], arguments: argparse.Namespace) -> NoReturn:
         if plan.problems:
             raise PatchError("\n".join(plan.problems))
         choice = lasting_choice(settings, plan.profile, packs)
+    return {**options.environment(arguments), PROFILE: choice}
+
+
+def become(command: list[str], arguments: argparse.Namespace) -> NoReturn:
+    """Replace this process with the command, so that signals and the exit status are its own."""
+    environment = checked_environment(arguments)
     try:
-        os.execvpe(command[0], command, {**options.environment(arguments), PROFILE: choice})
+        os.execvpe(command[0], command, environment)
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", error)
         raise HijackError(f"Can't run {command[0]!r}: {cause}. Check its name and PATH.") from None

@@ -19,6 +19,7 @@ class Capability:
     PORTABLE_RUNTIME: ClassVar[Capability]
     PACKED_QK_ROTARY: ClassVar[Capability]
     WIDENED_LINEAR: ClassVar[Capability]
+    CPU_KERNELS: ClassVar[Capability]
     PREFIX_CACHING: ClassVar[Capability]
     CHUNKED_PREFILL: ClassVar[Capability]
     SWAP: ClassVar[Capability]
@@ -47,6 +48,7 @@ BUILT_IN = (
     Capability("portable_runtime", "The layer's worker and attention, on PyTorch ops alone"),
     Capability("packed_qk_rotary", "One in-place rotary call over query and key"),
     Capability("widened_linear", "16-bit weights multiplied in float32, where that is faster"),
+    Capability("cpu_kernels", "The native kernels for x86-64, where they were built"),
     Capability("prefix_caching", "Prefix caching"),
     Capability("chunked_prefill", "Chunked prefill"),
     Capability("swap", "Preemption by swap"),

@@ -105,7 +105,7 @@ class PortableMetadataBuilder(AttentionMetadataBuilder):
             for position in range(length - queries, length)
         ]
         prefills = [group.query_lens[0] for group in groups if group.is_prompt]
-        return PortableMetadata(
+        return self._inputs.attn_backend.make_metadata(
             num_prefills=len(prefills),
             num_prefill_tokens=sum(prefills),
             num_decode_tokens=sum(query_lens) - sum(prefills),

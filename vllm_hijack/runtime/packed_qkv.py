@@ -7,7 +7,10 @@ from typing import Any, Callable
 
 import torch
 
+from vllm_hijack.core.capability import Capability
+from vllm_hijack.layer import active_profile
 from vllm_hijack.ops.rotary import rotate_
+from vllm_hijack.runtime.cpu import layers as cpu
 
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
@@ -31,8 +34,11 @@ def split_and_rotate(
     qk, v = qkv.split_with_sizes((q_size + kv_size, kv_size), -1)
     if positions.dim() != 1:
         positions = positions.flatten()
-    heads = qk.view(-1, (q_size + kv_size) // rotary.head_size, rotary.head_size)
-    rotate_(heads, positions, rotary.cos_sin_cache, rotary.is_neox_style)
+    if not (
+        active_profile().supports(Capability.CPU_KERNELS) and cpu.rotate_(rotary, positions, qk)
+    ):
+        heads = qk.view(-1, (q_size + kv_size) // rotary.head_size, rotary.head_size)
+        rotate_(heads, positions, rotary.cos_sin_cache, rotary.is_neox_style)
     q, k = qk.split_with_sizes((q_size, kv_size), -1)
     return q, k, v
 

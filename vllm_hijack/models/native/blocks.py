@@ -8,9 +8,10 @@ import torch
 from torch import nn
 
 from vllm_hijack.core.capability import Capability
-from vllm_hijack.layer import active_profile
+from vllm_hijack.layer import active_plan, active_profile
 from vllm_hijack.models.native.spec import LayerSpec, Spec
 from vllm_hijack.models.native.windows import set_window
+from vllm_hijack.runtime.cpu import fusion
 from vllm_hijack.runtime.packed_qkv import can_pack, split_and_rotate
 
 from vllm.attention import Attention
@@ -101,6 +102,7 @@ class DecoderLayer(nn.Module):
         self.input_layernorm = spec.norm(hidden)
         self.post_attention_layernorm = spec.norm(hidden)
         self.output_norms = spec.output_norms
+        self.fuses = any(d.patch.id == "executor.cpu_layer" for d in active_plan().selected)
         if spec.output_norms:
             self.pre_feedforward_layernorm = spec.norm(hidden)
             self.post_feedforward_layernorm = spec.norm(hidden)
@@ -113,6 +115,9 @@ class DecoderLayer(nn.Module):
         kv_cache: Any,
         attn_metadata: Any,
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        arguments = (self, positions, x, kv_cache, attn_metadata, residual)
+        if self.fuses and (fused := fusion.run_layer(*arguments, home=__name__)):
+            return fused
         if residual is None:
             x, residual = self.input_layernorm(x), x
         else:

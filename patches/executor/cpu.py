@@ -1,0 +1,146 @@
+"""The native CPU kernels. Where they were not built, each patch leaves its target as it is."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from vllm_hijack import Capability, patch
+
+_LAYERS, _MODELS = "vllm.model_executor.layers", "vllm.model_executor.models"
+_NEEDS = (Capability.PORTABLE_RUNTIME, Capability.CPU_KERNELS)
+# Every class whose forward is Llama's.
+_MLPS = (
+    "baichuan.BaiChuanMLP",
+    "commandr.CohereMLP",
+    "deepseek.DeepseekMLP",
+    "deepseek_v2.DeepseekV2MLP",
+    "gemma.GemmaMLP",
+    "gemma2.Gemma2MLP",
+    "granite.GraniteMLP",
+    "llama.LlamaMLP",
+    "minicpm.MiniCPMMLP",
+    "olmo.OlmoMLP",
+    "orion.OrionMLP",
+    "qwen2.Qwen2MLP",
+    "qwen2_moe.Qwen2MoeMLP",
+    "solar.SolarMLP",
+    "stablelm.StablelmMLP",
+)
+_DECODER_LAYERS = (
+    "gemma.GemmaDecoderLayer",
+    "gemma2.Gemma2DecoderLayer",
+    "llama.LlamaDecoderLayer",
+    "qwen2.Qwen2DecoderLayer",
+    "solar.SolarDecoderLayer",
+)
+
+
+@patch(
+    "executor.cpu_linear",
+    (
+        f"{_LAYERS}.linear.UnquantizedLinearMethod.apply",
+        f"{_LAYERS}.vocab_parallel_embedding.UnquantizedEmbeddingMethod.apply",
+    ),
+    how="decorate",
+    expect="(self, layer, x, bias)",
+    needs=_NEEDS,
+)
+def cpu_linear(original: Any) -> Any:
+    """Multiply weights where they lie, with float32 sums. Logits stay in float32."""
+    import torch
+
+    from vllm_hijack.runtime.cpu import layers
+
+    return layers.linear(original, torch.float32 if "Embedding" in original.__qualname__ else None)
+
+
+@patch(
+    "executor.cpu_norm",
+    (
+        f"{_LAYERS}.layernorm.RMSNorm.forward_native",
+        f"{_LAYERS}.layernorm.GemmaRMSNorm.forward_static",
+    ),
+    how="replace",
+    expect=("d338399f2bd6", "97fe37646780", "24d9bfd57e44"),
+    needs=_NEEDS,
+)
+def cpu_norm(original: Any) -> Any:
+    """Add the residual and take the RMS norm in one kernel."""
+    from vllm_hijack.runtime.cpu import layers
+
+    gemma = original.__name__ == "forward_static"
+    return layers.gemma_norm(original) if gemma else layers.rms_norm(original)
+
+
+@patch(
+    "executor.cpu_gate",
+    [f"{_LAYERS}.activation.{name}.forward_native" for name in ("SiluAndMul", "GeluAndMul")],
+    how="replace",
+    expect=("01d61a251c85", "d52eb75c0ba3"),
+    needs=_NEEDS,
+)
+def cpu_gate(original: Any) -> Any:
+    """Take a gated activation in one kernel."""
+    from vllm_hijack.runtime.cpu import layers
+
+    return layers.gate(original)
+
+
+@patch(
+    "executor.cpu_rotary",
+    f"{_LAYERS}.rotary_embedding.RotaryEmbedding.forward_native",
+    how="replace",
+    expect="1148fcde7286",
+    needs=_NEEDS,
+)
+def cpu_rotary(original: Any) -> Any:
+    """Rotate query and key in place, for the classes that `attention.packed_qkv` leaves."""
+    from vllm_hijack.runtime.cpu import layers
+
+    return layers.rotary(original)
+
+
+@patch(
+    "executor.cpu_mlp",
+    [f"{_MODELS}.{name}.forward" for name in _MLPS],
+    how="replace",
+    expect=("5108b23d1ac7", "9ec3bb35502b"),
+    needs=_NEEDS,
+)
+def cpu_mlp(original: Any) -> Any:
+    """Run a gated MLP in one call, with float32 between its parts."""
+    from vllm_hijack.runtime.cpu import fusion
+
+    return fusion.mlp_forward(original)
+
+
+@patch(
+    "executor.cpu_layer",
+    [f"{_MODELS}.{name}.forward" for name in _DECODER_LAYERS],
+    how="replace",
+    expect=("53431385ae33", "6c7521056c4f"),
+    needs=_NEEDS,
+)
+def cpu_layer(original: Any) -> Any:
+    """Run a whole decoder layer in one call. In decode, Python would take longer than the kernels.
+
+    The native classes' layers follow this patch too. A layer with adapters, hooks, tensor
+    parallelism or a part that someone else has patched runs part by part.
+    """
+    from vllm_hijack.runtime.cpu import fusion
+
+    return fusion.layer_forward(original)
+
+
+@patch(
+    "executor.cpu_sampler",
+    f"{_LAYERS}.sampler.Sampler.forward",
+    how="replace",
+    expect="d0450eea7503",
+    needs=_NEEDS,
+)
+def cpu_sampler(original: Any) -> Any:
+    """Pick tokens straight from the logits, in a step that needs no table of probabilities."""
+    from vllm_hijack.runtime.cpu import sampler
+
+    return sampler.forward(original)

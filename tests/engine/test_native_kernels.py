@@ -1,0 +1,188 @@
+"""Engines on the native CPU kernels: which kernels run, and that nothing is passed over."""
+
+import copy
+import os
+from collections import Counter
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+
+from support import reference
+from support.engines import PROMPTS, attempt, complete, make_llm, outcome, sampling
+from support.kernels import only_on_x86
+from support.process import cli, fresh, report
+from support.reference import assert_matches
+from support.skipping import assert_needed, with_and_without
+from vllm_hijack.ops.cpu import library
+
+pytestmark = only_on_x86
+FUSED = {"layer", "linear", "norm"}
+#: By model type: the kernels that run it.
+KERNELS = {
+    **dict.fromkeys(("llama", "qwen2", "gemma2", "qwen3", "gemma3_text"), FUSED),
+    "granite": {"attention", "linear", "mlp", "norm", "rotate"},
+    "gpt_neox": {"attention", "linear", "rotate"},
+    "olmo2": {"attention", "linear"},  # on the Transformers backend
+}
+SETTINGS = {"gemma2": {"head_dim": 16}, "gemma3_text": {"head_dim": 16, "sliding_window": 8}}
+
+
+def counting(work):
+    """The result of `work()`, and how often it called each kernel."""
+    calls, real = Counter(), dict(library.entry_points())
+
+    def counted(name, *arguments):
+        calls[name] += 1
+        return real[name](*arguments)
+
+    with mock.patch.dict(library.entry_points(), {name: partial(counted, name) for name in real}):
+        return work(), calls
+
+
+def model_of(llm):
+    return llm.llm_engine.model_executor.driver_worker.model_runner.model
+
+
+def run(model, **arguments):
+    return counting(partial(complete, make_llm(model, **arguments)))
+
+
+def tokens_of(llm, count=1, **settings):
+    inputs = [{"prompt_token_ids": PROMPTS[3]}] * count
+    results = llm.generate(inputs, sampling(logprobs=None, **settings), use_tqdm=False)
+    return [list(result.outputs[0].token_ids) for result in results]
+
+
+def after_changes(model, other):
+    """A hook, new tensors and a new module each take effect, in a layer that had been fused."""
+    llm, results = make_llm(model), {}
+    complete(llm)
+    layer, seen = model_of(llm).model.layers[0], []
+    with layer.mlp.down_proj.register_forward_hook(lambda *_: seen.append(1)):
+        results["hooked"] = complete(llm), len(seen)
+    for own, new in zip(model_of(llm).parameters(), model_of(make_llm(other)).parameters()):
+        own.data = new.data
+    results["new tensors"] = counting(partial(complete, llm))
+    layer.mlp.act_fn = type("Own", (type(layer.mlp.act_fn),), {})()
+    results["new module"] = counting(partial(complete, llm))
+    copy.deepcopy(layer)
+    return results
+
+
+def samples(model):
+    llm = make_llm(model)
+    [first], [second] = (tokens_of(llm, max_tokens=n)[0][-1:] for n in (1, 2))
+    return {
+        "greedy": counting(partial(tokens_of, llm)),
+        "drawn": counting(partial(tokens_of, llm, 1000, temperature=0.3, max_tokens=1)),
+        "seeded": counting(partial(tokens_of, llm, temperature=1, seed=3)),
+        "min_tokens": (first, tokens_of(llm, min_tokens=3, stop_token_ids=[first, second])),
+    }
+
+
+def threads(model):
+    torch.set_num_threads(3)
+    llm = make_llm(model)
+    torch.ones(1 << 20).sum()
+    before = set(os.listdir("/proc/self/task"))
+    result = complete(llm)
+    new = set(os.listdir("/proc/self/task")) - before
+    torch.set_num_threads(1)
+    return result, len(new)
+
+
+def calls(kernel, kind, models):
+    llm = make_llm(models[kind])
+    assert counting(partial(tokens_of, llm))[1][kernel]
+
+
+CHECKS = {
+    "attention.cpu_backend": partial(calls, "attention", "olmo2"),
+    "executor.cpu_gate": partial(calls, "mlp", "granite"),
+    "executor.cpu_layer": partial(calls, "layer", "qwen3"),
+    "executor.cpu_linear": partial(calls, "linear", "llama"),
+    "executor.cpu_mlp": partial(calls, "layer", "llama"),
+    "executor.cpu_norm": partial(calls, "norm", "llama"),
+    "executor.cpu_rotary": partial(calls, "rotate", "gpt_neox"),
+    "executor.cpu_sampler": partial(calls, "pick", "llama"),
+}
+
+
+def run_all(models, other):
+    return {
+        **{kind: attempt(run, model) for kind, model in models.items()},
+        "float16": attempt(run, models["llama"], dtype="float16"),
+        "lora": attempt(run, models["llama"], enable_lora=True),
+        "changes": attempt(after_changes, models["llama"], other),
+        "samples": attempt(samples, models["llama"]),
+        "threads": attempt(threads, models["llama"]),
+        **with_and_without(CHECKS, models),
+    }
+
+
+@pytest.fixture(scope="module")
+def models(tiny):
+    return {kind: tiny(kind, **SETTINGS.get(kind, {})) for kind in KERNELS}
+
+
+@pytest.fixture(scope="module")
+def results(models, tiny):
+    return fresh(run_all, models, tiny("llama", seed=1))
+
+
+@pytest.mark.parametrize("kind", KERNELS)
+def test_a_model_runs_on_the_kernels_of_its_layers(results, models, kind):
+    result, counts = outcome(results[kind])
+    assert set(counts) == KERNELS[kind]
+    assert_matches(models[kind], result)
+
+
+def test_float16_is_fused_and_a_layer_with_adapters_is_not(results, models):
+    result, counts = outcome(results["float16"])
+    assert set(counts) == FUSED
+    assert_matches(models["llama"], result, greedy=False, tolerance=0.01)
+    assert set(outcome(results["lora"])[1]) == {"attention", "gate", "linear", "norm", "rotate"}
+
+
+def test_a_fused_layer_follows_changes_to_the_model(results, models, tiny):
+    changes = outcome(results["changes"])
+    assert_matches(models["llama"], changes["hooked"][0])
+    assert changes["hooked"][1] == 12
+    for change, fused in [("new tensors", 24), ("new module", 12)]:
+        assert_matches(tiny("llama", seed=1), changes[change][0])
+        assert changes[change][1]["layer"] == fused
+
+
+def test_the_sampler(results, models):
+    seen = outcome(results["samples"])
+    [greedy], counts = seen["greedy"]
+    assert (greedy, counts["pick"]) == (results["llama"][0][3].tokens, 12)
+    assert not seen["seeded"][1]["pick"]
+    barred, [tokens] = seen["min_tokens"]
+    assert barred not in tokens[:3]
+
+    drawn, counts = seen["drawn"]
+    shares = (reference.logprobs(models["llama"], PROMPTS[3])[-1] / 0.3).softmax(0)
+    found = torch.bincount(torch.tensor(drawn)[:, 0], minlength=len(shares)) / len(drawn)
+    assert counts["pick"]
+    assert (found.cumsum(0) - shares.cumsum(0)).abs().max() < 0.06  # Kolmogorov-Smirnov, at 0.1%
+
+
+def test_the_kernels_start_no_thread_beside_torchs(results, models):
+    result, new_threads = outcome(results["threads"])
+    assert new_threads == 0
+    assert_matches(models["llama"], result)
+
+
+@pytest.mark.parametrize("patch", CHECKS)
+def test_the_patch_is_needed(results, patch):
+    assert_needed(results[patch])
+
+
+def test_doctor_names_the_instruction_set_or_says_why_there_is_none():
+    assert report("doctor", "--quick")["cpu_kernels"] in library.INSTRUCTION_SETS
+    for value, status, words in [(" None", 0, "PyTorch ops run"), ("sse", 1, "auto, avx512")]:
+        done = cli("doctor", "--quick", env={library.ISA: value})
+        assert (done.returncode, words in done.stdout) == (status, True)

@@ -1,0 +1,69 @@
+"""Choose the instruction set that the native kernels run on, and draw tensors for them."""
+
+import ctypes
+import os
+import platform
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import strategies as st
+
+from support.process import run
+from vllm_hijack.ops.cpu import library
+
+SOURCES = Path(library.__file__).with_name("src")
+#: Set by scripts/test-sanitised, so that the kernels are compiled afresh with these.
+FLAGS = os.environ.get("TEST_KERNEL_FLAGS", "").split()
+DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
+
+only_on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="the kernels are x86-64's")
+
+
+@cache
+def _entry_points(isa):
+    present = getattr(library.load(), f"has_{isa}")()
+    if present and not FLAGS:
+        return library.bind(library.load(), isa)
+    source = SOURCES / f"{isa}.c" if present else Path(__file__).with_name(f"simulated_{isa}.c")
+    with TemporaryDirectory() as folder:
+        options = ["-O1", "-fwrapv", "-fPIC", "-shared", "-w", *FLAGS, "-I", SOURCES]
+        run("cc", *options, source, SOURCES / "library.c", "-lm", "-o", f"{folder}/kernels.so")
+        return library.bind(ctypes.CDLL(f"{folder}/kernels.so"), isa)
+
+
+@contextmanager
+def running_on(isa, threads):
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        with mock.patch.object(library, "entry_points", return_value=_entry_points(isa)):
+            yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def near(*edges):
+    """Small sizes, and those on either side of the kernels' own."""
+    return st.integers(1, 40) | st.sampled_from([n + d for n in edges for d in (-1, 0, 1)])
+
+
+def matrix(draw, *shape, dtype=None, dense=False):
+    """Random numbers. The rows may lie apart, among NaNs that a stray read would pick up."""
+    before, after = (0, 0) if dense else draw(st.sampled_from([(0, 0), (1, 2), (0, 16)]))
+    whole = torch.full((*shape[:-1], before + shape[-1] + after), torch.nan)
+    own = whole.to(dtype or draw(DTYPES)).narrow(-1, before, shape[-1])
+    return own.copy_(torch.randn(shape))
+
+
+def assert_rounded(result, exact, slack=2e-5):
+    """As near to the exact result as its dtype allows, given float32 sums."""
+    scale = exact.abs().max().item() if exact.numel() else 0
+    rounding = torch.finfo(result.dtype).eps / 2
+    torch.testing.assert_close(
+        result.double(), exact.double(), rtol=rounding, atol=slack * (scale + 1)
+    )

@@ -1,0 +1,171 @@
+"""Run an MLP, or a whole decoder layer, as one native call.
+
+A module is fused only if each of its parts would run on our kernels anyway. So a part that an
+adapter, a quantiser, a fork, a pack or a hook has changed is never passed over.
+"""
+
+from __future__ import annotations
+
+import inspect
+from contextlib import suppress
+from operator import getitem
+from types import FunctionType
+from typing import Any, Callable
+
+from torch import Tensor, nn
+
+from vllm_hijack.ops.cpu import decoder, kernels, records
+from vllm_hijack.runtime import packed_qkv
+from vllm_hijack.runtime.cpu import layers
+from vllm_hijack.runtime.cpu.attention import CpuAttention
+
+from vllm.distributed import get_tensor_model_parallel_world_size
+from vllm.model_executor.layers import activation, layernorm, linear
+
+_LINEARS = (linear.QKVParallelLinear, linear.MergedColumnParallelLinear, linear.RowParallelLinear)
+
+
+class _Unfit(Exception):
+    pass
+
+
+def _expect(holds: object) -> None:
+    if not holds:
+        raise _Unfit
+
+
+def _comes_from(home: str, owner: Any, method: str) -> bool:
+    function = inspect.getattr_static(owner, method, None)
+    function = function.__func__ if type(function) is staticmethod else function
+    return type(function) is FunctionType and function.__globals__["__name__"] == home
+
+
+def _linear(module: Any) -> records.Linear:
+    _expect(type(module) in _LINEARS and not module.skip_bias_add)
+    _expect(_comes_from(layers.__name__, module.quant_method, "apply"))
+    _expect(get_tensor_model_parallel_world_size() == 1 and records.is_dense(module.weight))
+    return records.Linear(module.weight, module.bias)
+
+
+def _norm(module: Any) -> records.Norm:
+    gemma = type(module) is layernorm.GemmaRMSNorm
+    _expect(gemma or type(module) is layernorm.RMSNorm)
+    _expect(_comes_from(layers.__name__, module, "forward_static" if gemma else "forward_native"))
+    _expect(not vars(module).get("variance_size_override"))
+    return records.Norm(module.weight, module.variance_epsilon, offset=gemma)
+
+
+def _mlp(module: Any) -> records.Mlp:
+    gate = module.act_fn
+    _expect(type(gate) in (activation.SiluAndMul, activation.GeluAndMul))
+    _expect(_comes_from(layers.__name__, gate, "forward_native") and layers.activation_of(gate))
+    name = str(layers.activation_of(gate))
+    return records.Mlp(_linear(module.gate_up_proj), _linear(module.down_proj), name)
+
+
+def _parts(layer: Any, home: str | None) -> decoder.Parts:
+    attention, optional = layer.self_attn, {}
+    _expect(_comes_from(home or packed_qkv.__name__, attention, "forward"))
+    _expect(_comes_from(home or __name__, layer.mlp, "forward"))
+    rotary, impl = attention.rotary_emb, attention.attn.impl
+    _expect(packed_qkv.can_pack(rotary.__class__) and type(impl) is CpuAttention)
+    _expect(impl.head_size <= records.LARGEST_HEAD and records.is_dense(rotary.cos_sin_cache))
+    before_mlp = layer.post_attention_layernorm
+    if hasattr(layer, "pre_feedforward_layernorm"):
+        optional["after_attention"] = _norm(before_mlp)
+        optional["after_mlp"] = _norm(layer.post_feedforward_layernorm)
+        before_mlp = layer.pre_feedforward_layernorm
+    if home and attention.head_norms:
+        optional.update(query_norm=_norm(attention.q_norm), key_norm=_norm(attention.k_norm))
+    return decoder.Parts(
+        _norm(layer.input_layernorm),
+        _linear(attention.qkv_proj),
+        records.Rotary(rotary.cos_sin_cache, rotary.is_neox_style),
+        impl.settings,
+        _linear(attention.o_proj),
+        _norm(before_mlp),
+        _mlp(layer.mlp),
+        **optional,
+    )
+
+
+class _Fused:
+    """A module's native form, if it has one, and a cheap look at whether the module has changed.
+
+    It holds no tensor, so a trainer can still free or replace the weights and the cache.
+    """
+
+    def __init__(self, module: nn.Module, key: Any, build: Callable[[], Any]) -> None:
+        parts: list[Any] = list(module.modules())
+        self.hooks = [h for p in parts[1:] for h in (p._forward_hooks, p._forward_pre_hooks)]
+        self._children = [part._modules for part in parts if part._modules]
+        homes = [home for part in parts for home in (part._parameters, part._buffers)]
+        places = [(home, name) for home in homes for name in home if home[name] is not None]
+        self._homes, self._names = [home for home, _ in places], [name for _, name in places]
+        self._seen = key, [dict(own) for own in self._children], self._addresses()
+        self.native = None
+        with suppress(_Unfit):
+            self.native = build()
+
+    def _addresses(self) -> list[Any]:
+        return [(t.data_ptr(), t.nbytes, t.dtype) for t in map(getitem, self._homes, self._names)]
+
+    def is_current(self, key: Any) -> bool:
+        try:
+            return self._seen == (key, self._children, self._addresses())
+        except (KeyError, AttributeError):  # a tensor has been taken away
+            return False
+
+
+def _native(module: nn.Module, x: Tensor, key: Any, build: Callable[[], Any]) -> Any:
+    if not (x.dim() == 2 and x.stride(1) == 1 and kernels.can_take(x)):
+        return None
+    fused = module.__dict__.get("hijack_fused")
+    if fused is None or not fused.is_current(key):
+        fused = module.__dict__["hijack_fused"] = _Fused(module, key, build)
+    native = fused.native
+    fit = native and not any(fused.hooks) and kernels.multiplies_best(native.dtype, x.shape[0])
+    return native if fit else None
+
+
+def run_layer(
+    layer: Any,
+    positions: Tensor,
+    x: Tensor,
+    cache: Tensor | None,
+    metadata: Any,
+    residual: Tensor | None,
+    home: str | None = None,
+) -> tuple[Tensor, Tensor] | None:
+    """The layer's result, or None if it can't be fused.
+
+    `home` is the module that defines a native class's attention and MLP.
+    """
+    if cache is None or cache.dim() != 5:
+        return None
+    key = cache.data_ptr(), cache.shape, cache.dtype
+    native = _native(layer, x, key, lambda: decoder.Layer(_parts(layer, home), cache))
+    return native and native.run(metadata.step, metadata.checked(positions), x, residual)
+
+
+def layer_forward(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def forward(
+        self: Any,
+        positions: Tensor,
+        hidden_states: Tensor,
+        kv_cache: Tensor,
+        attn_metadata: Any,
+        residual: Tensor | None,
+    ) -> Any:
+        arguments = (self, positions, hidden_states, kv_cache, attn_metadata, residual)
+        return run_layer(*arguments) or stock(*arguments)
+
+    return forward
+
+
+def mlp_forward(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def forward(self: Any, x: Tensor) -> Tensor:
+        native = _native(self, x, None, lambda: decoder.FeedForward(_mlp(self)))
+        return native.run(x) if native else stock(self, x)
+
+    return forward
