@@ -72,6 +72,7 @@ setup(
         "vllm062": ["vllm==0.6.2", *BESIDE_VLLM],
         "vllm063": ["vllm==0.6.3.post1", *BESIDE_VLLM],
         "vllm064": ["vllm==0.6.4.post1", *BESIDE_VLLM],
+        "bench": ["llama-cpp-python", "matplotlib"],
         "dev": [
             "build",
             "hypothesis",

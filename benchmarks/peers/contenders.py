@@ -38,13 +38,18 @@ def transformers(model: str, dtype: str) -> Contender:
 
     def generate(prompts: Prompts, new: int) -> dict[str, Any]:
         ids, times = torch.tensor(prompts), [time.time()]
+
+        def note_the_time(*_: Any) -> bool:
+            times.append(time.time())
+            return False
+
         output = loaded.generate(
             ids,
             attention_mask=torch.ones_like(ids),
             do_sample=False,
             max_new_tokens=new,
             eos_token_id=None,
-            stopping_criteria=[lambda *_: times.append(time.time()) or False],
+            stopping_criteria=[note_the_time],
         )
         return _rates(prompts, output[:, ids.shape[1] :].tolist(), *times[:2])
 

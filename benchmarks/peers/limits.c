@@ -38,7 +38,8 @@ int main(void) {
                 for (int c = 0; c < CHAINS; c++) sums[c] = sums[c] * x + x;
             for (int c = 0; c < CHAINS; c++) sink += (sums[c][0] != sums[c][7]);
         }
-        double rate = 2.0 * STEPS * CHAINS * sizeof(vec) / 4 * omp_get_max_threads() / (omp_get_wtime() - middle);
+        double rate = 2.0 * STEPS * CHAINS * sizeof(vec) / 4 * omp_get_max_threads() /
+                      (omp_get_wtime() - middle);
         if (rate > computed) computed = rate;
         if (BYTES / (middle - start) > read) read = BYTES / (middle - start);
     }

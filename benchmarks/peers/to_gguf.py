@@ -33,7 +33,7 @@ def convert(model: str, path: Path) -> None:
                 tensor.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
             )
         tensor = tensor.half() if tensor.dim() > 1 else tensor.float()
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), tensor.numpy())
+        writer.add_tensor(str(names.get_name(name, try_suffixes=(".weight",))), tensor.numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

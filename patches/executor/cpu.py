@@ -133,6 +133,20 @@ def cpu_layer(original: Any) -> Any:
 
 
 @patch(
+    "executor.cpu_stack",
+    [f"{_MODELS}.{name}Model.forward" for name in ("llama.Llama", "qwen2.Qwen2")],
+    how="replace",
+    expect=("8d806742aeab", "edc34c5320d7"),
+    needs=_NEEDS,
+)
+def cpu_stack(original: Any) -> Any:
+    """Run all of a model's fused layers in one call, with no Python between them."""
+    from vllm_hijack.runtime.cpu import fusion
+
+    return fusion.model_forward(original)
+
+
+@patch(
     "executor.cpu_sampler",
     f"{_LAYERS}.sampler.Sampler.forward",
     how="replace",

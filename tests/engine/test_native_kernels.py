@@ -18,7 +18,7 @@ from support.skipping import assert_needed, with_and_without
 from vllm_hijack.ops.cpu import library
 
 pytestmark = only_on_x86
-FUSED = {"layer", "linear", "norm"}
+FUSED = {"layers", "linear", "norm"}
 #: By model type: the kernels that run it.
 KERNELS = {
     **dict.fromkeys(("llama", "qwen2", "gemma2", "qwen3", "gemma3_text"), FUSED),
@@ -59,7 +59,12 @@ def after_changes(model, other):
     """A hook, new tensors and a new module each take effect, in a layer that had been fused."""
     llm, results = make_llm(model), {}
     complete(llm)
-    layer, seen = model_of(llm).model.layers[0], []
+    (first, layer), seen, outputs = model_of(llm).model.layers, [], []
+    with first.register_forward_hook(lambda *call: outputs.append(call[2][0].clone())):
+        complete(llm, max_tokens=1)
+        with first.mlp.register_forward_hook(lambda *_: None):  # so that it runs part by part
+            complete(llm, max_tokens=1)
+    torch.testing.assert_close(*outputs)
     with layer.mlp.down_proj.register_forward_hook(lambda *_: seen.append(1)):
         results["hooked"] = complete(llm), len(seen)
     for own, new in zip(model_of(llm).parameters(), model_of(make_llm(other)).parameters()):
@@ -77,6 +82,7 @@ def samples(model):
     return {
         "greedy": counting(partial(tokens_of, llm)),
         "drawn": counting(partial(tokens_of, llm, 1000, temperature=0.3, max_tokens=1)),
+        "narrowed": tokens_of(llm, 200, temperature=0.5, top_k=6, top_p=0.6, max_tokens=1),
         "seeded": counting(partial(tokens_of, llm, temperature=1, seed=3)),
         "min_tokens": (first, tokens_of(llm, min_tokens=3, stop_token_ids=[first, second])),
     }
@@ -98,14 +104,19 @@ def calls(kernel, kind, models):
     assert counting(partial(tokens_of, llm))[1][kernel]
 
 
+def calls_once_a_step(models):
+    assert counting(partial(tokens_of, make_llm(models["llama"])))[1]["layers"] == 12
+
+
 CHECKS = {
     "attention.cpu_backend": partial(calls, "attention", "olmo2"),
     "executor.cpu_gate": partial(calls, "mlp", "granite"),
-    "executor.cpu_layer": partial(calls, "layer", "qwen3"),
+    "executor.cpu_layer": partial(calls, "layers", "qwen3"),
     "executor.cpu_linear": partial(calls, "linear", "llama"),
-    "executor.cpu_mlp": partial(calls, "layer", "llama"),
+    "executor.cpu_mlp": partial(calls, "layers", "llama"),
     "executor.cpu_norm": partial(calls, "norm", "llama"),
     "executor.cpu_rotary": partial(calls, "rotate", "gpt_neox"),
+    "executor.cpu_stack": calls_once_a_step,
     "executor.cpu_sampler": partial(calls, "pick", "llama"),
 }
 
@@ -150,9 +161,9 @@ def test_a_fused_layer_follows_changes_to_the_model(results, models, tiny):
     changes = outcome(results["changes"])
     assert_matches(models["llama"], changes["hooked"][0])
     assert changes["hooked"][1] == 12
-    for change, fused in [("new tensors", 24), ("new module", 12)]:
+    for change, norms in [("new tensors", 12), ("new module", 3 * 12)]:
         assert_matches(tiny("llama", seed=1), changes[change][0])
-        assert changes[change][1]["layer"] == fused
+        assert changes[change][1]["norm"] == norms
 
 
 def test_the_sampler(results, models):
@@ -162,6 +173,10 @@ def test_the_sampler(results, models):
     assert not seen["seeded"][1]["pick"]
     barred, [tokens] = seen["min_tokens"]
     assert barred not in tokens[:3]
+
+    best = (reference.logprobs(models["llama"], PROMPTS[3])[-1] / 0.5).topk(6)
+    kept = best.indices[: (best.values.softmax(0).cumsum(0) < 0.6).sum() + 1]
+    assert {token for [token] in seen["narrowed"]} == set(kept.tolist())
 
     drawn, counts = seen["drawn"]
     shares = (reference.logprobs(models["llama"], PROMPTS[3])[-1] / 0.3).softmax(0)

@@ -205,8 +205,10 @@ def test_a_whole_layer(data, hidden, size):
     )
     exact = normed(product(inner, parts.mlp.down), parts.after_mlp), stream
 
-    results = decoder.Layer(parts, batch.cache).run(batch.step, Positions(positions), x, residual)
-    for result, wanted in zip(results, exact):
+    stack = decoder.Stack(batch.step, Positions(positions), x, residual)
+    stack.add(decoder.Layer(parts, batch.cache))
+    stack.run()
+    for result, wanted in zip((stack.x, stack.residual), exact):
         assert_rounded(result, wanted, 5e-4)  # a norm of a few numbers magnifies their error
 
 

@@ -1,6 +1,5 @@
 """The other end of `process.fresh`."""
 
-import gc
 import importlib.util
 import pickle
 import sys
@@ -8,7 +7,6 @@ from pathlib import Path
 
 if __name__ == "__main__":
     del sys.path[0]
-    gc.set_threshold(200_000)  # collecting is a quarter of the time that importing vLLM takes
     import vllm_hijack  # noqa: F401
 
     exchange = Path(sys.argv[1])

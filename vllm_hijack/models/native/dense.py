@@ -14,6 +14,7 @@ from vllm_hijack.core.errors import UnsupportedError
 from vllm_hijack.models.native import loading
 from vllm_hijack.models.native.blocks import DecoderLayer
 from vllm_hijack.models.native.spec import Spec
+from vllm_hijack.runtime.cpu import fusion
 
 from vllm.distributed import get_pp_group
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
@@ -57,6 +58,7 @@ class Decoder(nn.Module):
                 x = x * self.embedding_scale
         else:
             x, residual = earlier["hidden_states"], earlier["residual"]
+        fusion.run_together(self, attn_metadata, home=DecoderLayer.__module__)
         for cache, index in enumerate(range(self.start_layer, self.end_layer)):
             x, residual = self.layers[index](
                 positions, x, residual, kv_caches[cache], attn_metadata

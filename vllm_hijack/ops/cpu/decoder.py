@@ -1,4 +1,4 @@
-"""A gated MLP, or a whole Llama-shaped decoder layer, as one native call.
+"""A gated MLP, or whole Llama-shaped decoder layers, as one native call.
 
 Each is checked once, and is then good for as long as its tensors stay where they are.
 """
@@ -59,7 +59,7 @@ class Layer:
         needed = parts.before_attention.weight, parts.before_mlp.weight
         require(all(weight is not None for weight in needed), "a norm before each half of a layer")
         self.dtype = parts.qkv.weight.dtype
-        self._hidden, self._positions = hidden, parts.rotary.table.shape[0]
+        self.hidden, self._positions = hidden, parts.rotary.table.shape[0]
         self._record = (
             parts.before_attention.record(hidden)
             + parts.query_norm.record(size)
@@ -74,26 +74,33 @@ class Layer:
             + attention
         )
 
-    def run(
-        self, step: Step, positions: Positions, x: Tensor, residual: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """The layer's output, and the residual that the next norm adds to it.
+    def record(self, step: Step, positions: Positions) -> bytes:
+        in_cache = step.record(self._blocks, self._block_size)
+        return self._record + in_cache + positions.record(step.tokens, self._positions)
 
-        As with vLLM's CUDA kernels, `x` and `residual` are overwritten. The first layer, which has
-        no residual, leaves its `x` alone.
-        """
-        shape = step.tokens, self._hidden
-        if residual is None:
-            x, residual = x.contiguous().clone(), x.new_empty(shape)
-            residuals = ABSENT + rows(residual, *shape)
-        else:
-            residuals = rows(residual, *shape) * 2
-        call(
-            "layer",
-            self._record,
-            step.record(self._blocks, self._block_size),
-            positions.record(step.tokens, self._positions),
-            rows(x, *shape),
-            residuals,
-        )
-        return x, residual
+
+class Stack:
+    """Layers that wait to run, each on the result of the one before.
+
+    `x` becomes the last one's output, and `residual` what the next norm adds to that. As with
+    vLLM's CUDA kernels both are overwritten, except the `x` of a first layer, with no residual.
+    """
+
+    def __init__(
+        self, step: Step, positions: Positions, x: Tensor, residual: Tensor | None
+    ) -> None:
+        self._step, self._positions, self._records = step, positions, list[bytes]()
+        self.x = x.clone() if residual is None else x
+        self.residual = x.new_empty(x.shape) if residual is None else residual
+        self._width = x.shape[-1]
+        own, total = (rows(each, step.tokens, self._width) for each in (self.x, self.residual))
+        self._later = own + total + total
+        self._first = own + ABSENT + total if residual is None else self._later
+
+    def add(self, layer: Layer) -> None:
+        require(layer.hidden == self._width, "layers as wide as their input")
+        tensors = self._later if self._records else self._first
+        self._records.append(layer.record(self._step, self._positions) + tensors)
+
+    def run(self) -> None:
+        call("layers", numbers(len(self._records)), *self._records)

@@ -18,7 +18,7 @@ from vllm_hijack.core.errors import UnsupportedError, shorten
 
 ISA = "VLLM_HIJACK_ISA"
 INSTRUCTION_SETS = ("avx512", "avx2")
-_NAMES = ("attention", "gate", "layer", "linear", "mlp", "norm", "pick", "rotate")
+_NAMES = ("attention", "gate", "layers", "linear", "mlp", "norm", "pick", "rotate")
 _OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 
 

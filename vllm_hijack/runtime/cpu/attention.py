@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from vllm_hijack.ops.cpu import kernels, records
+from vllm_hijack.ops.cpu import decoder, kernels, records
 from vllm_hijack.runtime.attention import (
     PortableAttention,
     PortableBackend,
@@ -19,6 +19,9 @@ from vllm.attention.backends.abstract import AttentionType
 
 class CpuMetadata(PortableMetadata):
     _positions: tuple[torch.Tensor, records.Positions] | None = None
+    #: For `fusion`: the layers that have yet to run, and the one that they may wait for.
+    waiting: decoder.Stack | None = None
+    last_layer: Any = None
 
     @cached_property
     def step(self) -> records.Step:

@@ -17,12 +17,16 @@ from torch import Tensor, nn
 from vllm_hijack.ops.cpu import decoder, kernels, records
 from vllm_hijack.runtime import packed_qkv
 from vllm_hijack.runtime.cpu import layers
-from vllm_hijack.runtime.cpu.attention import CpuAttention
+from vllm_hijack.runtime.cpu.attention import CpuAttention, CpuMetadata
 
 from vllm.distributed import get_tensor_model_parallel_world_size
 from vllm.model_executor.layers import activation, layernorm, linear
 
 _LINEARS = (linear.QKVParallelLinear, linear.MergedColumnParallelLinear, linear.RowParallelLinear)
+_GLOBAL_HOOKS = (
+    nn.modules.module._global_forward_hooks,
+    nn.modules.module._global_forward_pre_hooks,
+)
 
 
 class _Unfit(Exception):
@@ -98,6 +102,7 @@ class _Fused:
     def __init__(self, module: nn.Module, key: Any, build: Callable[[], Any]) -> None:
         parts: list[Any] = list(module.modules())
         self.hooks = [h for p in parts[1:] for h in (p._forward_hooks, p._forward_pre_hooks)]
+        self.hooks += _GLOBAL_HOOKS
         self._children = [part._modules for part in parts if part._modules]
         homes = [home for part in parts for home in (part._parameters, part._buffers)]
         places = [(home, name) for home in homes for name in home if home[name] is not None]
@@ -108,7 +113,8 @@ class _Fused:
             self.native = build()
 
     def _addresses(self) -> list[Any]:
-        return [(t.data_ptr(), t.nbytes, t.dtype) for t in map(getitem, self._homes, self._names)]
+        tensors: Any = map(getitem, self._homes, self._names)
+        return [(t.data_ptr(), t.nbytes, t.dtype) for t in tensors]
 
     def is_current(self, key: Any) -> bool:
         try:
@@ -141,11 +147,54 @@ def run_layer(
 
     `home` is the module that defines a native class's attention and MLP.
     """
-    if cache is None or cache.dim() != 5:
+    if type(metadata) is not CpuMetadata or cache is None or cache.dim() != 5:
         return None
     key = cache.data_ptr(), cache.shape, cache.dtype
     native = _native(layer, x, key, lambda: decoder.Layer(_parts(layer, home), cache))
-    return native and native.run(metadata.step, metadata.checked(positions), x, residual)
+    stack, metadata.waiting = metadata.waiting, None
+    if native is None:
+        if stack:
+            stack.run()
+        return None
+    stack = stack or decoder.Stack(metadata.step, metadata.checked(positions), x, residual)
+    stack.add(native)
+    if metadata.last_layer in (None, layer):
+        stack.run()
+    else:
+        metadata.waiting = stack
+    return stack.x, stack.residual
+
+
+def run_together(model: Any, metadata: Any, home: str = __name__) -> None:
+    """Let this step's layers wait for the last, in a model that only hands their results on.
+
+    Weights push Python out of the processor's caches, so between layers it is several times slower.
+    """
+    if type(metadata) is not CpuMetadata:
+        return
+    own = list(model.layers)[model.start_layer : model.end_layer]
+    watched = any(_GLOBAL_HOOKS) or any(
+        layer._forward_hooks or layer._forward_pre_hooks or "forward" in layer.__dict__
+        for layer in own
+    )
+    alike = len(set(map(type, own))) == 1 and _comes_from(home, own[0], "forward")
+    metadata.last_layer = own[-1] if alike and not watched else None
+
+
+def model_forward(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def forward(
+        self: Any,
+        input_ids: Any,
+        positions: Any,
+        kv_caches: Any,
+        attn_metadata: Any,
+        *a: Any,
+        **k: Any,
+    ) -> Any:
+        run_together(self, attn_metadata)
+        return stock(self, input_ids, positions, kv_caches, attn_metadata, *a, **k)
+
+    return forward
 
 
 def layer_forward(stock: Callable[..., Any]) -> Callable[..., Any]:

@@ -7,6 +7,7 @@ from typing import Any, Callable
 import torch
 
 from vllm_hijack.ops.cpu import kernels
+from vllm_hijack.ops.nucleus import lowest_kept
 
 from vllm.model_executor.layers import sampler as vllms
 from vllm.sampling_params import SamplingType
@@ -17,8 +18,6 @@ _PLAIN = {
     "presence_penalty": 0,
     "frequency_penalty": 0,
     "repetition_penalty": 1,
-    "top_p": 1,
-    "top_k": -1,
     "min_p": 0,
 }
 
@@ -41,6 +40,11 @@ def forward(stock: Callable[..., Any]) -> Callable[..., Any]:
         logits = vllms._apply_min_tokens_penalty(logits, step)
         sampled = [group.sampling_params for group in groups if group.do_sample]
         heats = [p.temperature * (p.sampling_type != SamplingType.GREEDY) for p in sampled]
+        for row, params in enumerate(sampled):
+            if heats[row] and (params.top_p < 1 or params.top_k > 0):
+                scaled = logits[row].float() / heats[row]
+                least = lowest_kept(scaled, params.top_k, params.top_p)
+                logits[row].masked_fill_(scaled < least, -torch.inf)
         chances = torch.rand(len(heats), dtype=torch.float64).tolist() if any(heats) else heats
         tokens = iter(kernels.pick(logits, heats, chances))
         results = [([next(tokens)], [0]) if group.do_sample else ([], []) for group in groups]

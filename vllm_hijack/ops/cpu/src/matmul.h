@@ -13,33 +13,38 @@ enum {
     PANEL = 2 * LANES,                // tokens in a tile
     TILE_ROWS = LANES == 8 ? 6 : 12,  // weights' rows in a tile: its sums fill 3/4 of the registers
     BAND = 12,                        // weights' rows that are widened together
-    CHUNK = 48,                       // weights' rows that share a panel while it is in the L1 cache
-    DEPTH = 320,                      // the most inputs of such a panel
-    BLOCK = 128,                      // tokens that share one reading of the weights
-    AHEAD = 512,                      // bytes between a read of weights and the prefetch before it
+    CHUNK = 48,    // weights' rows that share a panel while it is in the L1 cache
+    DEPTH = 320,   // the most inputs of such a panel
+    BLOCK = 128,   // tokens that share one reading of the weights
+    AHEAD = 1536,  // bytes between a read of weights and the prefetch before it
 };
 
 // out[i][j] = x[i] . rows[j], for up to three x and four rows.
-INLINE void dots_as(i64 type, int count, __m128 *out, const float *x, i64 stride, char *const rows[4], i64 n, i64 ahead) {
+INLINE void dots_as(i64 type, int count, __m128 *out, const float *x, i64 stride,
+                    char *const rows[4], i64 n, i64 ahead) {
     vec sums[3][4] = {0};
     i64 k = 0;
     for (; k + LANES <= n; k += LANES) {
-        UNROLL for (int j = 0; j < 4; j++) {
+        UNROLLED (j, 4) {
             if (ahead) __builtin_prefetch(rows[j] + k * bytes_of(type) + ahead);
             vec w = load(type, rows[j], k);
-            UNROLL for (int i = 0; i < count; i++) sums[i][j] += w * load(F32, x + i * stride, k);
+            UNROLLED (i, count) sums[i][j] += w * load(F32, x + i * stride, k);
         }
     }
-    UNROLL for (int i = 0; i < count; i++) out[i] = sums_of(sums[i][0], sums[i][1], sums[i][2], sums[i][3]);
+    UNROLLED (i, count) out[i] = sums_of(sums[i][0], sums[i][1], sums[i][2], sums[i][3]);
     for (; k < n; k++)
         for (int i = 0; i < count; i++)
             for (int j = 0; j < 4; j++) out[i][j] += x[i * stride + k] * load_one(type, rows[j], k);
 }
 
-INLINE void dots(i64 type, i64 count, __m128 *out, const float *x, i64 stride, char *const rows[4], i64 n, i64 ahead) {
-    if (count == 1) BY_TYPE(type, dots_as, 1, out, x, stride, rows, n, ahead);
-    else if (count == 2) BY_TYPE(type, dots_as, 2, out, x, stride, rows, n, ahead);
-    else BY_TYPE(type, dots_as, 3, out, x, stride, rows, n, ahead);
+INLINE void dots(i64 type, i64 count, __m128 *out, const float *x, i64 stride, char *const rows[4],
+                 i64 n, i64 ahead) {
+    if (count == 1)
+        BY_TYPE(type, dots_as, 1, out, x, stride, rows, n, ahead);
+    else if (count == 2)
+        BY_TYPE(type, dots_as, 2, out, x, stride, rows, n, ahead);
+    else
+        BY_TYPE(type, dots_as, 3, out, x, stride, rows, n, ahead);
 }
 
 static void put_outputs(const Linear *linear, Rows y, i64 token, i64 first, float *values, i64 n) {
@@ -51,9 +56,10 @@ static void put_outputs(const Linear *linear, Rows y, i64 token, i64 first, floa
     narrow(y, token, first, values, n);
 }
 
-static void multiply_few(Team *team, const Linear *linear, Rows x, Rows y, i64 tokens, float *wide) {
+static void multiply_few(Team *team, const Linear *linear, Rows x, Rows y, i64 tokens,
+                         float *wide) {
     if (x.type != F32) {
-        EACH_OWN(t, team, tokens) widen(wide + t * linear->inputs, x, t, 0, linear->inputs, 0);
+        EACH_OWN (t, team, tokens) widen(wide + t * linear->inputs, x, t, 0, linear->inputs, 0);
         meet(team);
         x = floats(wide, linear->inputs);
     }
@@ -65,11 +71,13 @@ static void multiply_few(Team *team, const Linear *linear, Rows x, Rows y, i64 t
         i64 n = least(CHUNK, quarter - done);
         for (i64 r = 0; r < n; r++) {
             char *rows[4];
-            for (int j = 0; j < 4; j++) rows[j] = at(linear->weight, least(start + j * quarter + done + r, end - 1), 0);
+            for (int j = 0; j < 4; j++)
+                rows[j] = at(linear->weight, least(start + j * quarter + done + r, end - 1), 0);
             for (i64 t = 0, count; t < tokens; t += count) {
                 __m128 sums[3];
                 count = tokens == 4 ? 2 : least(3, tokens - t);
-                dots(linear->weight.type, count, sums, (float *)at(x, t, 0), x.stride / 4, rows, linear->inputs, AHEAD);
+                dots(linear->weight.type, count, sums, (float *)at(x, t, 0), x.stride / 4, rows,
+                     linear->inputs, AHEAD);
                 for (i64 i = 0; i < count; i++)
                     for (int j = 0; j < 4; j++) out[t + i][j][r] = sums[i][j];
             }
@@ -87,65 +95,89 @@ typedef struct {
 } Coming;
 
 // c[r] (+)= sum over k of a[r * row + k * step] * x[k], where c[r] and x[k] are PANEL floats apart.
-INLINE void tile(int rows, int vectors, float *c, int fresh, const float *a, i64 row, i64 step, const float *x, i64 depth, Coming *coming) {
+INLINE void tile(int rows, int vectors, float *c, int fresh, const float *a, i64 row, i64 step,
+                 const float *x, i64 depth, Coming *coming) {
     vec sums[BAND][2];
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = fresh ? splat(0) : load(F32, c + r * PANEL, v * LANES);
+    UNROLLED (r, rows)
+        UNROLLED (v, vectors) sums[r][v] = fresh ? splat(0) : load(F32, c + r * PANEL, v * LANES);
     const char *next = coming ? coming->next : 0;
     for (i64 done = 0; done < depth; done += 4) {
         if (coming && next < coming->end)
-            UNROLL for (int line = 0; line < rows / 6; line++, next += 64) __builtin_prefetch(next, 0, 2);
-        _Pragma("GCC unroll 4") for (int k = 0; k < 4; k++, a += step, x += PANEL)
-            UNROLL for (int r = 0; r < rows; r++)
-                UNROLL for (int v = 0; v < vectors; v++) sums[r][v] += a[r * row] * load(F32, x, v * LANES);
+            UNROLLED (line, rows / 6) __builtin_prefetch(next, 0, 2), next += 64;
+#pragma GCC unroll 4
+        for (int k = 0; k < 4; k++, a += step, x += PANEL) {
+            vec lanes[2] = {load(F32, x, 0), load(F32, x, (vectors - 1) * LANES)};
+            UNROLLED (r, rows) {
+                vec weight = splat(a[r * row]);
+                UNROLLED (v, vectors) ACCUMULATE(sums[r][v], weight, lanes[v]);
+            }
+        }
     }
     if (coming) coming->next = next;
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int v = 0; v < vectors; v++) *(vec *)(c + r * PANEL + v * LANES) = sums[r][v];
+    UNROLLED (r, rows)
+        UNROLLED (v, vectors) *(vec *)(c + r * PANEL + v * LANES) = sums[r][v];
 }
 
 // Lays tokens out as [panel][input][PANEL]. Absent tokens and inputs are zeros.
 static void pack(Team *team, float *panels, Rows x, i64 tokens, i64 inputs) {
-    i64 padded = round_up(inputs, 8), pieces = count_of(padded, DEPTH);
-    EACH_OWN(task, team, round_up(tokens, LANES) / 8 * pieces) {
-        i64 first = task / pieces * 8, k = task % pieces * DEPTH, n = least(DEPTH, padded - k);
-        float wide[8][DEPTH] ALIGNED, *to = panels + (first / PANEL * padded + k) * PANEL + first % PANEL;
-        for (int t = 0; t < 8; t++) widen(wide[t], x, first + t, k, first + t < tokens ? least(n, inputs - k) : 0, n);
-        for (i64 i = 0; i < n; i += 8) transpose_8x8(to + i * PANEL, PANEL, wide[0] + i, DEPTH);
+    enum {
+        RUN = 64
+    };  // inputs in a task, which takes whole panels so that no cache line has two writers
+    i64 padded = round_up(inputs, 8), runs = count_of(padded, RUN);
+    EACH_OWN (task, team, count_of(tokens, PANEL) * runs) {
+        i64 first = task / runs * PANEL, k = task % runs * RUN, n = least(RUN, padded - k);
+        float wide[PANEL][RUN] ALIGNED, *to = panels + first * padded + k * PANEL;
+        for (int t = 0; t < PANEL; t++)
+            widen(wide[t], x, first + t, k, first + t < tokens ? least(n, inputs - k) : 0, n);
+        for (i64 i = 0; i < n; i += 8)
+            for (int t = 0; t < PANEL; t += 8)
+                transpose_8x8(to + i * PANEL + t, PANEL, wide[t] + i, RUN);
     }
     meet(team);
 }
 
-static void multiply_chunk(const Linear *linear, const float *panels, Rows y, i64 tokens, i64 first, i64 rows, Coming *coming) {
+static void multiply_chunk(const Linear *linear, const float *panels, Rows y, i64 tokens, i64 first,
+                           i64 rows, Coming *coming) {
     enum { STRIDE = DEPTH + 16 };  // not a power of two, at which rows would share the cache's sets
     float sums[BLOCK / PANEL][CHUNK * PANEL] ALIGNED, wide[CHUNK * STRIDE] ALIGNED;
-    i64 padded = round_up(linear->inputs, 8), depth = round_up(count_of(padded, count_of(padded, DEPTH)), 16);
+    i64 padded = round_up(linear->inputs, 8),
+        depth = round_up(count_of(padded, count_of(padded, DEPTH)), 16);
     for (i64 k = 0; k < padded; k += depth) {
         i64 n = least(depth, padded - k), real = least(n, linear->inputs - k);
         for (i64 t = 0; t < tokens; t += PANEL) {
             const float *x = panels + t * padded + k * PANEL;
             for (i64 band = 0; band < rows; band += BAND) {
-                float *a = tokens > PANEL ? wide + band * STRIDE : wide, *c = sums[t / PANEL] + band * PANEL;
+                float *a = tokens > PANEL ? wide + band * STRIDE : wide,
+                      *c = sums[t / PANEL] + band * PANEL;
                 for (i64 r = 0; t == 0 && r < BAND; r++)
-                    widen(a + r * STRIDE, linear->weight, first + band + r, k, band + r < rows ? real : 0, n);
-                if (tokens - t <= LANES) tile(BAND, 1, c, k == 0, a, STRIDE, 1, x, n, coming);
-                else for (int r = 0; r < BAND; r += TILE_ROWS)
-                    tile(TILE_ROWS, 2, c + r * PANEL, k == 0, a + r * STRIDE, STRIDE, 1, x, n, coming);
+                    widen(a + r * STRIDE, linear->weight, first + band + r, k,
+                          band + r < rows ? real : 0, n);
+                if (tokens - t <= LANES)
+                    tile(BAND, 1, c, k == 0, a, STRIDE, 1, x, n, coming);
+                else
+                    for (int r = 0; r < BAND; r += TILE_ROWS)
+                        tile(TILE_ROWS, 2, c + r * PANEL, k == 0, a + r * STRIDE, STRIDE, 1, x, n,
+                             coming);
             }
         }
     }
     for (i64 t = 0; t < tokens; t += 8) {
         float out[8][CHUNK] ALIGNED;
-        for (i64 r = 0; r < rows; r += 8) transpose_8x8(out[0] + r, CHUNK, sums[t / PANEL] + r * PANEL + t % PANEL, PANEL);
-        for (i64 i = 0; i < least(8, tokens - t); i++) put_outputs(linear, y, t + i, first, out[i], rows);
+        for (i64 r = 0; r < rows; r += 8)
+            transpose_8x8(out[0] + r, CHUNK, sums[t / PANEL] + r * PANEL + t % PANEL, PANEL);
+        for (i64 i = 0; i < least(8, tokens - t); i++)
+            put_outputs(linear, y, t + i, first, out[i], rows);
     }
 }
 
 // The floats of scratch that `multiply` needs.
-INLINE i64 room_to_multiply(i64 tokens, i64 inputs) { return round_up(least(tokens, BLOCK), PANEL) * round_up(inputs, 8); }
+INLINE i64 room_to_multiply(i64 tokens, i64 inputs) {
+    return round_up(least(tokens, BLOCK), PANEL) * round_up(inputs, 8);
+}
 
 static void multiply(Team *team, const Linear *linear, Rows x, Rows y, i64 tokens, float *scratch) {
-    i64 outputs = linear->outputs, unit = least(CHUNK, round_up(count_of(outputs, 4 * team->size), BAND));
+    i64 outputs = linear->outputs,
+        unit = least(CHUNK, round_up(count_of(outputs, 4 * team->size), BAND));
     for (i64 done = 0; done < tokens; done += BLOCK) {
         i64 n = least(BLOCK, tokens - done);
         if (n <= FEW) {
@@ -156,8 +188,10 @@ static void multiply(Team *team, const Linear *linear, Rows x, Rows y, i64 token
         // Each member claims a chunk ahead, so that it knows which weights to fetch meanwhile.
         for (i64 first = team->rank * unit, next; first < outputs; first = next) {
             next = least((team->size + claim(team)) * unit, outputs);
-            Coming coming = {at(linear->weight, next, 0), at(linear->weight, least(next + unit, outputs), 0)};
-            multiply_chunk(linear, scratch, from(y, done, 0), n, first, least(unit, outputs - first), &coming);
+            Coming coming = {at(linear->weight, next, 0),
+                             at(linear->weight, least(next + unit, outputs), 0)};
+            multiply_chunk(linear, scratch, from(y, done, 0), n, first,
+                           least(unit, outputs - first), &coming);
         }
         meet(team);
     }

@@ -23,7 +23,8 @@ static void widen_sum(float *to, Rows x, Rows residual, i64 t, i64 column, i64 n
     for (i64 i = 0; i < n; i++) to[i] += more[i];
 }
 
-// sum = x + residual, and y = its RMS norm. `residual` and `sum` may be absent. Any may be the same.
+// sum = x + residual, and y = its RMS norm. `residual` and `sum` may be absent. Any may be the
+// same.
 static void normalise(const Norm *norm, Rows x, Rows residual, Rows sum, Rows y, i64 t) {
     float values[PIECE] ALIGNED, weight[PIECE], offset = norm->offset;
     vec squares = splat(0);
@@ -46,14 +47,15 @@ static void normalise(const Norm *norm, Rows x, Rows residual, Rows sum, Rows y,
 // y = activation(first half of x) * second half of x. y may be x.
 static void gate(Team *team, i64 kind, Rows x, Rows y, i64 tokens, i64 width) {
     i64 pieces = count_of(width, PIECE);
-    EACH_OWN(task, team, tokens * pieces) {
+    EACH_OWN (task, team, tokens * pieces) {
         i64 t = task / pieces, k = task % pieces * PIECE, n = least(PIECE, width - k);
         float gates[PIECE] ALIGNED, values[PIECE] ALIGNED;
         widen(gates, x, t, k, n, round_up(n, LANES));
         widen(values, x, t, width + k, n, round_up(n, LANES));
         for (i64 i = 0; i < n; i += LANES) {
             vec g = load(F32, gates, i), z = g;
-            if (kind == GELU_TANH) z = 1.59576912f * (g + 0.044715f * g * g * g);  // 1 + tanh(z) = 2 sigmoid(2z)
+            if (kind == GELU_TANH)
+                z = 1.59576912f * (g + 0.044715f * g * g * g);  // 1 + tanh(z) = 2 sigmoid(2z)
             *(vec *)(values + i) *= g * sigmoid(z);
         }
         narrow(y, t, k, values, n);
@@ -71,7 +73,8 @@ static void rotate(const Rotary *rotary, Rows x, i64 t, i64 position, i64 count,
         widen(in, x, t, head * size, width, width);
         if (rotary->neox) {
             for (i64 i = 0; i < half; i++) out[i] = in[i] * cosine[i] - in[half + i] * sine[i];
-            for (i64 i = 0; i < half; i++) out[half + i] = in[half + i] * cosine[i] + in[i] * sine[i];
+            for (i64 i = 0; i < half; i++)
+                out[half + i] = in[half + i] * cosine[i] + in[i] * sine[i];
         } else {
             for (i64 i = 0; i < half; i++) {
                 out[2 * i] = in[2 * i] * cosine[i] - in[2 * i + 1] * sine[i];

@@ -6,10 +6,12 @@ static void widen_logits(float *to, Rows logits, i64 row, i64 first, i64 n) {
 }
 
 // Leaves a piece's unnormalised probabilities in `shares`, and returns their sum.
-static float shares_of(float *shares, Rows logits, i64 row, i64 first, i64 n, float top, float temperature) {
+static float shares_of(float *shares, Rows logits, i64 row, i64 first, i64 n, float top,
+                       float temperature) {
     vec total = splat(0);
     widen_logits(shares, logits, row, first, n);
-    for (vec *v = (vec *)shares; v < (vec *)(shares + PIECE); v++) total += *v = exponential((*v - top) / temperature);
+    for (vec *v = (vec *)shares; v < (vec *)(shares + PIECE); v++)
+        total += *v = exponential((*v - top) / temperature);
     return sum_of(total);
 }
 
@@ -28,7 +30,8 @@ static i64 pick(Rows logits, i64 row, i64 width, float temperature, double chanc
     }
     if (temperature == 0) return best;
     double left = 0;
-    for (i64 k = 0; k < width; k += PIECE) left += shares_of(piece, logits, row, k, least(PIECE, width - k), top, temperature);
+    for (i64 k = 0; k < width; k += PIECE)
+        left += shares_of(piece, logits, row, k, least(PIECE, width - k), top, temperature);
     left *= chance;
     for (i64 k = 0; k < width; k += PIECE) {
         float sum = shares_of(piece, logits, row, k, least(PIECE, width - k), top, temperature);

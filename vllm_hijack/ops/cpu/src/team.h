@@ -31,7 +31,8 @@ static void meet(Team *team) {
     }
     for (i64 spins = 0; job->round == round; spins++) {
         _mm_pause();
-        if (spins > 2000) sched_yield();  // with more threads than cores, the one we wait for needs ours
+        if (spins > 2000)
+            sched_yield();  // with more threads than cores, the one we wait for needs ours
     }
 }
 
@@ -45,7 +46,8 @@ INLINE i64 share_start(Team *team, i64 n, i64 unit) {
 INLINE i64 share_end(Team *team, i64 n, i64 unit) {
     return least(n, count_of(n, unit) * (team->rank + 1) / team->size * unit);
 }
-#define EACH_OWN(i, team, n) for (i64 i = share_start(team, n, 1), end_ = share_end(team, n, 1); i < end_; i++)
+#define EACH_OWN(i, team, n) \
+    for (i64 i = share_start(team, n, 1), end_ = share_end(team, n, 1); i < end_; i++)
 
 static void join(void *shared) {
     Job *job = shared;
@@ -54,7 +56,8 @@ static void join(void *shared) {
 }
 
 // Runs `work` with a buffer of each of these numbers of floats. Returns 1 if memory ran out.
-static int run(void (*work)(Team *, const void *), const void *arguments, int threads, const i64 sizes[BUFFERS]) {
+static int run(void (*work)(Team *, const void *), const void *arguments, int threads,
+               const i64 sizes[BUFFERS]) {
     Job job = {.work = work, .arguments = arguments};
     int failed = 0;
     for (int i = 0; i < BUFFERS; i++)

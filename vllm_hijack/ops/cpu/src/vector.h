@@ -5,11 +5,20 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define ALIGNED __attribute__((aligned(64)))
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLLED(i, n) _Pragma("GCC unroll 16") for (int i = 0; i < (n); i++)
 
 typedef int64_t i64;
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+
+// sum += a * b, in place and in order. Left to itself, GCC moves a tile's sums about and spills
+// some.
+#if LANES == 8 || defined(__AVX512F__)
+#define ACCUMULATE(sum, a, b) \
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
+#else
+#define ACCUMULATE(sum, a, b) ((sum) += (a) * (b))
+#endif
 
 enum { F32, BF16, F16 };
 
@@ -34,36 +43,44 @@ INLINE Rows from(Rows m, i64 row, i64 column) {
 INLINE Rows floats(float *data, i64 width) { return (Rows){(char *)data, 4 * width, F32}; }
 
 // Calls `f(type, ...)` with a constant type, so that its loops are compiled once for each.
-#define BY_TYPE(type, f, ...) \
-    ((type) == BF16 ? f(BF16, __VA_ARGS__) : (type) == F16 ? f(F16, __VA_ARGS__) : f(F32, __VA_ARGS__))
+#define BY_TYPE(type, f, ...)               \
+    ((type) == BF16  ? f(BF16, __VA_ARGS__) \
+     : (type) == F16 ? f(F16, __VA_ARGS__)  \
+                     : f(F32, __VA_ARGS__))
 
 INLINE vec load(i64 type, const void *row, i64 i) {
     if (type == F32) return *(const vec *)((const float *)row + i);
     const void *p = (const uint16_t *)row + i;
 #if LANES == 16
     __m256i bits = _mm256_loadu_si256(p);
-    return type == F16 ? (vec)_mm512_cvtph_ps(bits) : (vec)((ivec)_mm512_cvtepu16_epi32(bits) << 16);
+    return type == F16 ? (vec)_mm512_cvtph_ps(bits)
+                       : (vec)((ivec)_mm512_cvtepu16_epi32(bits) << 16);
 #else
     __m128i bits = _mm_loadu_si128(p);
-    return type == F16 ? (vec)_mm256_cvtph_ps(bits) : (vec)((ivec)_mm256_cvtepu16_epi32(bits) << 16);
+    return type == F16 ? (vec)_mm256_cvtph_ps(bits)
+                       : (vec)((ivec)_mm256_cvtepu16_epi32(bits) << 16);
 #endif
 }
 
 INLINE float load_one(i64 type, const void *row, i64 i) {
     if (type == F32) return ((const float *)row)[i];
     uint16_t half = ((const uint16_t *)row)[i];
-    union { uint32_t bits; float value; } wide = {(uint32_t)half << 16};
+    union {
+        uint32_t bits;
+        float value;
+    } wide = {(uint32_t)half << 16};
     return type == F16 ? _cvtsh_ss(half) : wide.value;
 }
 
 INLINE void widen_as(i64 type, float *to, const void *row, i64 n) {
     i64 i = 0;
+#pragma GCC unroll 4
     for (; i + LANES <= n; i += LANES) *(vec *)(to + i) = load(type, row, i);
     for (; i < n; i++) to[i] = load_one(type, row, i);
 }
 
 // Reads `n` numbers of a row, and fills up with zeros to `padded`.
-static void widen(float *to, Rows m, i64 row, i64 column, i64 n, i64 padded) {
+INLINE void widen(float *to, Rows m, i64 row, i64 column, i64 n, i64 padded) {
     if (n) BY_TYPE(m.type, widen_as, to, at(m, row, column), n);
     for (i64 i = n; i < padded; i++) to[i] = 0;
 }
@@ -72,7 +89,9 @@ static void widen(float *to, Rows m, i64 row, i64 column, i64 n, i64 padded) {
 static void narrow(Rows m, i64 row, i64 column, const float *values, i64 n) {
     uint16_t *to = (uint16_t *)at(m, row, column);
     if (m.type == F32) {
-        memmove(to, values, 4 * n);
+        i64 i = 0;
+        for (; i + LANES <= n; i += LANES) *(vec *)(to + 2 * i) = load(F32, values, i);
+        for (; i < n; i++) ((float *)to)[i] = values[i];
     } else if (m.type == F16) {
         i64 i = 0;
         for (; i + 8 <= n; i += 8)
@@ -80,7 +99,10 @@ static void narrow(Rows m, i64 row, i64 column, const float *values, i64 n) {
         for (; i < n; i++) to[i] = _cvtss_sh(values[i], 0);
     } else {
         for (i64 i = 0; i < n; i++) {
-            union { float value; uint32_t bits; } x = {values[i]};
+            union {
+                float value;
+                uint32_t bits;
+            } x = {values[i]};
             uint32_t rounded = (x.bits + 0x7fff + (x.bits >> 16 & 1)) >> 16;
             to[i] = (x.bits & 0x7fffffff) > 0x7f800000 ? 0x7fc0 : rounded;
         }
@@ -88,7 +110,9 @@ static void narrow(Rows m, i64 row, i64 column, const float *values, i64 n) {
 }
 
 INLINE vec splat(float x) { return x - (vec){0}; }
-INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)(((ivec)yes & mask) | ((ivec)no & ~mask)); }
+INLINE vec choose(ivec mask, vec yes, vec no) {
+    return (vec)(((ivec)yes & mask) | ((ivec)no & ~mask));
+}
 INLINE vec larger(vec a, vec b) { return choose(b > a, b, a); }
 
 INLINE ivec lane_numbers(void) {
@@ -97,14 +121,18 @@ INLINE ivec lane_numbers(void) {
 }
 
 INLINE __m256 folded(vec v) {
-    union { vec whole; __m256 halves[LANES / 8]; } parts = {v};
+    union {
+        vec whole;
+        __m256 halves[LANES / 8];
+    } parts = {v};
     if (LANES > 8) parts.halves[0] += parts.halves[LANES / 8 - 1];
     return parts.halves[0];
 }
 
 // The sums of four vectors' lanes.
 INLINE __m128 sums_of(vec a, vec b, vec c, vec d) {
-    __m256 s = _mm256_hadd_ps(_mm256_hadd_ps(folded(a), folded(b)), _mm256_hadd_ps(folded(c), folded(d)));
+    __m256 s =
+        _mm256_hadd_ps(_mm256_hadd_ps(folded(a), folded(b)), _mm256_hadd_ps(folded(c), folded(d)));
     return _mm256_castps256_ps128(s) + _mm256_extractf128_ps(s, 1);
 }
 INLINE float sum_of(vec v) { return sums_of(v, v, v, v)[0]; }
@@ -131,15 +159,18 @@ INLINE vec sigmoid(vec x) { return 1.0f / (1.0f + exponential(-x)); }
 
 INLINE void transpose_8x8(float *to, i64 to_stride, const float *source, i64 stride) {
     __m256 a[8], b[8];
-    UNROLL for (int i = 0; i < 8; i++) a[i] = _mm256_loadu_ps(source + i * stride);
+    UNROLLED (i, 8) a[i] = _mm256_loadu_ps(source + i * stride);
     // Three rounds of the same interleaving of rows, within 128-bit halves and then across them.
-    UNROLL for (int i = 0; i < 8; i += 4) {
+#pragma GCC unroll 4
+    for (int i = 0; i < 8; i += 4) {
         b[i] = _mm256_unpacklo_ps(a[i], a[i + 2]), b[i + 1] = _mm256_unpackhi_ps(a[i], a[i + 2]);
-        b[i + 2] = _mm256_unpacklo_ps(a[i + 1], a[i + 3]), b[i + 3] = _mm256_unpackhi_ps(a[i + 1], a[i + 3]);
+        b[i + 2] = _mm256_unpacklo_ps(a[i + 1], a[i + 3]),
+              b[i + 3] = _mm256_unpackhi_ps(a[i + 1], a[i + 3]);
         a[i] = _mm256_unpacklo_ps(b[i], b[i + 2]), a[i + 1] = _mm256_unpackhi_ps(b[i], b[i + 2]);
-        a[i + 2] = _mm256_unpacklo_ps(b[i + 1], b[i + 3]), a[i + 3] = _mm256_unpackhi_ps(b[i + 1], b[i + 3]);
+        a[i + 2] = _mm256_unpacklo_ps(b[i + 1], b[i + 3]),
+              a[i + 3] = _mm256_unpackhi_ps(b[i + 1], b[i + 3]);
     }
-    UNROLL for (int i = 0; i < 4; i++) {
+    UNROLLED (i, 4) {
         _mm256_storeu_ps(to + i * to_stride, _mm256_permute2f128_ps(a[i], a[i + 4], 0x20));
         _mm256_storeu_ps(to + (i + 4) * to_stride, _mm256_permute2f128_ps(a[i], a[i + 4], 0x31));
     }
