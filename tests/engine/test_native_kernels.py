@@ -88,6 +88,13 @@ def samples(model):
     }
 
 
+def where_torch_has_bfloat16(model):
+    from vllm_hijack.ops.cpu import kernels
+
+    with mock.patch.object(kernels, "_torch_has_bfloat16", return_value=True):
+        return run(model, dtype="bfloat16")
+
+
 def threads(model):
     torch.set_num_threads(3)
     llm = make_llm(model)
@@ -125,6 +132,7 @@ def run_all(models, other):
     return {
         **{kind: attempt(run, model) for kind, model in models.items()},
         "float16": attempt(run, models["llama"], dtype="float16"),
+        "bfloat16": attempt(where_torch_has_bfloat16, models["llama"]),
         "lora": attempt(run, models["llama"], enable_lora=True),
         "changes": attempt(after_changes, models["llama"], other),
         "samples": attempt(samples, models["llama"]),
@@ -155,6 +163,12 @@ def test_float16_is_fused_and_a_layer_with_adapters_is_not(results, models):
     assert set(counts) == FUSED
     assert_matches(models["llama"], result, greedy=False, tolerance=0.01)
     assert set(outcome(results["lora"])[1]) == {"attention", "gate", "linear", "norm", "rotate"}
+
+
+def test_a_long_prefill_is_left_to_a_processor_that_multiplies_bfloat16(results, models):
+    result, counts = outcome(results["bfloat16"])
+    assert (counts["attention"], counts["layers"], counts["linear"]) == (2, 11, 12)
+    assert_matches(models["llama"], result, greedy=False, tolerance=0.1)
 
 
 def test_a_fused_layer_follows_changes_to_the_model(results, models, tiny):

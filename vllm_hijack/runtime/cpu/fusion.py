@@ -152,13 +152,15 @@ def run_layer(
     key = cache.data_ptr(), cache.shape, cache.dtype
     native = _native(layer, x, key, lambda: decoder.Layer(_parts(layer, home), cache))
     stack, metadata.waiting = metadata.waiting, None
+    if metadata.last_layer is layer:
+        metadata.last_layer = None
     if native is None:
         if stack:
             stack.run()
         return None
     stack = stack or decoder.Stack(metadata.step, metadata.checked(positions), x, residual)
     stack.add(native)
-    if metadata.last_layer in (None, layer):
+    if metadata.last_layer is None:
         stack.run()
     else:
         metadata.waiting = stack
