@@ -73,7 +73,7 @@ def inspects_here(models):
     if since("0.6.3"):
         package.registry._try_inspect_model_cls.cache_clear()
     with mock.patch("subprocess.run", side_effect=OSError("another process")):
-        assert not package.ModelRegistry.is_multimodal_model(["LlamaForCausalLM"])
+        assert not package.ModelRegistry.is_multimodal_model("LlamaForCausalLM")
     if since("0.6.3"):
         package.registry._try_inspect_model_cls.cache_clear()
 

@@ -217,7 +217,7 @@ def check_patches(model):
                 os.setsid()
                 os._exit(int(attempt(check, None) is not None))
             try:
-                wait_until(lambda: is_gone(pid), PATIENCE[bool(os.environ["VLLM_HIJACK_SKIP"])])
+                wait_until(lambda: is_gone(pid), PATIENCE[bool(os.environ.get("VLLM_HIJACK_SKIP"))])
             finally:
                 os.killpg(pid, signal.SIGKILL)
             assert os.waitpid(pid, 0)[1] == 0
