@@ -28,7 +28,7 @@ from vllm_hijack_patches import PATCHES
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
 #: Sequences, and tokens in each prompt.
-CASES = [(1, 128), (16, 128), (1, 2000)]
+CASES = {"single": (1, 128), "batch": (16, 128), "long": (1, 2000)}
 NEW_TOKENS = 64
 RATES = ("prefill_tokens_per_second", "decode_tokens_per_second")
 OPTIMISATIONS = ",".join(p.id for p in PATCHES if ".cpu_" in p.id or p.id.endswith("packed_qkv"))
@@ -68,8 +68,8 @@ def _fastest_dtype(model: str, process: ProcessPoolExecutor) -> str:
     return min(("float32", "bfloat16"), key=seconds)
 
 
-def compare(model: str, rounds: int, scratch: Path, only: list[str]) -> Iterator[dict[str, Any]]:
-    gguf = scratch / "model.gguf"
+def compare(model: str, scratch: Path, given: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    only, rounds, gguf = given.engines, given.rounds, scratch / "model.gguf"
     with _process() as helper:
         helper.submit(_convert, model, gguf).result()
         dtype = _fastest_dtype(model, helper) if "transformers" in only else ""
@@ -84,7 +84,7 @@ def compare(model: str, rounds: int, scratch: Path, only: list[str]) -> Iterator
         for name, process in engines.items():
             process.submit(_start, *setups[name]).result()
             process.submit(_run, _prompts(1, 128, 0), 4).result()
-        for sequences, length in CASES:
+        for sequences, length in (CASES[name] for name in given.cases):
             runs: dict[Any, list[dict[str, Any]]] = {name: [] for name in engines}
             for seed in tqdm(range(1, rounds + 1), f"{model}, {sequences} x {length}"):
                 for name, process in engines.items():
@@ -135,12 +135,13 @@ def main() -> None:
     parser.add_argument("out", type=Path, help="the JSON file to write")
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--engines", nargs="+", choices=engines, default=engines)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         report: dict[str, Any] = {"machine": machine(Path(folder)), "results": []}
         for model in given.models:
-            report["results"] += compare(model, given.rounds, Path(folder), given.engines)
+            report["results"] += compare(model, Path(folder), given)
             given.out.write_text(json.dumps(report) + "\n")
 
 
