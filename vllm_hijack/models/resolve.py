@@ -101,9 +101,8 @@ def settle(model_config: Any) -> None:
     config.architectures = list(getattr(config, "architectures", None) or ())
     try:
         choice = model_config.hijack_choice = _choose(model_config)
-    except (
-        UnsupportedError
-    ):  # said when an engine is configured, unless its executor needs no class
+    except UnsupportedError:
+        # It is said when an engine is configured, unless its executor needs no class.
         config.architectures = registry.Unregistered(config.architectures)
         return
     if choice.kind == "vllm":
