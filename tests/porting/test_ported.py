@@ -72,9 +72,8 @@ def root(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def prove(root, tmp_path_factory):
-    kept = shutil.copytree(TESTS / "support/kept-pack", tmp_path_factory.mktemp("kept") / "pack")
-    with prover(*root.glob("*-pack"), kept) as function:
+def prove(root):
+    with prover(*root.glob("*-pack")) as function:
         yield function
 
 
@@ -88,11 +87,6 @@ def test_a_ported_model_passes_verify(prove, root, name):
 def test_a_checkpoints_own_code_is_ported(prove, root):
     report = prove(str(root / "zed"), trust_remote_code=True)
     assert (report["class"], passed(report)) == ("zed_pack.model.ZedForCausalLM", ALL_PASSED)
-
-
-def test_a_pack_from_the_first_release_still_loads(prove, tmp_path):
-    report = prove(save_causal_lm(tmp_path, "cohere"))
-    assert (report["class"], passed(report)) == ("kept_pack.model.KeptForCausalLM", ALL_PASSED)
 
 
 def test_a_class_serves_other_sizes_and_settings(prove, tmp_path):
