@@ -1,4 +1,4 @@
-"""Show what the layer would need in order to support a vLLM release. Nothing of it is run."""
+"""Show what vllm_hijack would need in order to support a vLLM release. Nothing of it is run."""
 
 from __future__ import annotations
 
@@ -38,13 +38,14 @@ def main() -> int:
     needs = [
         *drift.misfits(vllm_hijack_patches.PATCHES, found or release.SUPPORTED[0], sources),
         *drift.lost_imports(sources),
+        *drift.lost_overrides(vllm_hijack_patches.PATCHES, sources, Sources()),
     ]
     if found not in release.SUPPORTED:
         needs.insert(0, "vllm_hijack/compat/release.py: landmarks for it and for the next release")
     print(f"The code of {wanted} reads as {found or 'older than any supported release'}.")
     for need in needs:
         print(f"- {need.replace(f'{folder}/', '')}")
-    print(f"{len(needs)} things to mend." if needs else "Every patch and import fits.")
+    print(f"{len(needs)} things to fix." if needs else "Every patch and import fits.")
     return 1 if needs else 0
 
 

@@ -13,7 +13,7 @@ from vllm_hijack.core.finder import FINDER as _FINDER
 TYPE_CHECKING = False  # the typing module costs more to import than all the rest
 if TYPE_CHECKING:
     from vllm_hijack.core.capability import Capability
-    from vllm_hijack.core.record import patch
+    from vllm_hijack.core.record import around, patch
     from vllm_hijack.layer import apply, current_profile, status, undo
 
 __all__ = [
@@ -23,13 +23,14 @@ __all__ = [
     "ProfileError",
     "UnsupportedError",
     "apply",
+    "around",
     "current_profile",
     "patch",
     "status",
     "undo",
 ]
 
-_HOMES = {"Capability": "core.capability", "patch": "core.record"}
+_HOMES = {"Capability": "core.capability", "around": "core.record", "patch": "core.record"}
 
 
 def __getattr__(name: str) -> object:

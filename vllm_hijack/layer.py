@@ -10,6 +10,7 @@ from functools import partial
 
 from vllm_hijack.compat import dependencies, engines, release
 from vllm_hijack.core import detect, vendor
+from vllm_hijack.core.capability import Capability
 from vllm_hijack.core.errors import HijackError, PatchError, UnsupportedError
 from vllm_hijack.core.finder import FINDER
 from vllm_hijack.core.log import logger
@@ -19,6 +20,7 @@ from vllm_hijack.core.plan import Plan, make_plan
 from vllm_hijack.core.profile import Profile
 from vllm_hijack.core.profile_file import load_profile
 from vllm_hijack.core.settings import HANDOVER, PROFILE, SKIP, STRICT, Settings, exported, is_on
+from vllm_hijack.ops.cpu import library
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,11 @@ def select_profile(settings: Settings, packs: Packs) -> tuple[Profile, str]:
 
 def plan_for(settings: Settings, packs: Packs) -> Plan:
     profile, _ = select_profile(settings, packs)
-    plan = partial(make_plan, packs.patches, release.identify().release, skip=settings.skip)
+    unusable = {}
+    if profile.supports(Capability.CPU_KERNELS) and (why := library.choose().why):
+        unusable[Capability.CPU_KERNELS] = f"the CPU kernels can't run: {why}"
+    found = release.identify().release
+    plan = partial(make_plan, packs.patches, found, skip=settings.skip, unusable=unusable)
     stock = partial(load_profile, "stock", packs)
     return replace(vendor.plan_beside(plan, profile, stock), models=packs.models)
 
@@ -126,6 +132,11 @@ def active_plan() -> Plan:
 
 def active_profile() -> Profile:
     return active_plan().profile
+
+
+def on(patch_id: str) -> bool:
+    """Whether the plan in force selects this patch."""
+    return _state.patcher is not None and patch_id in _state.patcher.plan.ids
 
 
 def handover() -> dict[str, str]:

@@ -2,52 +2,54 @@
 
 from __future__ import annotations
 
+import pkgutil
 from typing import Any
 
-from vllm_hijack import Capability, patch
+from vllm_hijack import Capability, around
 
 _TARGET = "vllm.attention.selector.get_attn_backend"
-_ITS_SIGNATURE = ("(num_heads, head_size, ...)", "(head_size, ...)")
+_SIGNATURES = ("(num_heads, head_size, ...)", "(head_size, ...)")
+_EXPECT = (*_SIGNATURES, "35ac6605c100", "ec4f905d1c77", "f99a470d4751")
 
 
-@patch(
+@around(
     "attention.backend",
     _TARGET,
-    expect=_ITS_SIGNATURE,
+    how="replace",
+    expect=_EXPECT,
     needs=Capability.PORTABLE_RUNTIME,
     required=True,
 )
-def backend(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> type:
+def backend(original: Any, *args: Any, **kwargs: Any) -> type:
     """Use paged attention on PyTorch ops. Each of vLLM's backends needs a compiled extension."""
-    from vllm_hijack.runtime.attention import PortableBackend
-
-    return PortableBackend
+    return pkgutil.resolve_name("vllm_hijack.runtime.attention:PortableBackend")
 
 
-# After `attention.backend`, and so around it.
-@patch(
+@around(
     "attention.cpu_backend",
     _TARGET,
-    expect=_ITS_SIGNATURE,
+    expect=_SIGNATURES,
     needs=(Capability.PORTABLE_RUNTIME, Capability.CPU_KERNELS),
+    requires="attention.backend",
 )
-def cpu_backend(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> type:
+def cpu_backend(original: Any, *args: Any, **kwargs: Any) -> type:
     """Attend with the native kernel, which reads the paged cache in place."""
+    from vllm_hijack.runtime.attention import PortableBackend
     from vllm_hijack.runtime.cpu.attention import CpuBackend
 
-    backend = wrapped(*args, **kwargs)
-    return CpuBackend if backend.get_name() == CpuBackend.get_name() else backend
+    chosen = original(*args, **kwargs)
+    return CpuBackend if chosen is PortableBackend else chosen
 
 
-@patch(
+@around(
     "attention.static_backend",
     _TARGET,
-    expect=_ITS_SIGNATURE,
+    how="replace",
+    expect=_EXPECT,
     needs=Capability.STATIC_SHAPES,
+    supersedes=("attention.backend", "attention.cpu_backend"),
     required=True,
 )
-def static_backend(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> type:
+def static_backend(original: Any, *args: Any, **kwargs: Any) -> type:
     """Attend in padded tiles with 32-bit indices, so that a few graphs serve every step."""
-    from vllm_hijack.runtime.static.attention import StaticBackend
-
-    return StaticBackend
+    return pkgutil.resolve_name("vllm_hijack.runtime.static.attention:StaticBackend")

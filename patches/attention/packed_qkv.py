@@ -6,34 +6,21 @@ from typing import Any
 
 from vllm_hijack import Capability, patch
 
-# Every class whose forward is Llama's, and what it calls its output projection.
-_CLASSES = {
-    "arctic.ArcticAttention": "o_proj",
-    "deepseek.DeepseekAttention": "o_proj",
-    "exaone.ExaoneAttention": "out_proj",
-    "gemma.GemmaAttention": "o_proj",
-    "gemma2.Gemma2Attention": "o_proj",
-    "granite.GraniteAttention": "o_proj",
-    "llama.LlamaAttention": "o_proj",
-    "mixtral.MixtralAttention": "o_proj",
-    "mixtral_quant.MixtralAttention": "o_proj",
-    "nemotron.NemotronAttention": "o_proj",
-    "orion.OrionAttention": "o_proj",
-    "phimoe.PhiMoEAttention": "o_proj",
-    "qwen2.Qwen2Attention": "o_proj",
-    "qwen2_moe.Qwen2MoeAttention": "o_proj",
-    "solar.SolarAttention": "o_proj",
-    "stablelm.StablelmAttention": "o_proj",
-    "starcoder2.Starcoder2Attention": "o_proj",
-    "xverse.XverseAttention": "o_proj",
-}
+_FORWARD = "vllm.model_executor.models.{}Attention.forward"
+# Every class whose forward is Llama's.
+_CLASSES = (
+    "arctic.Arctic", "deepseek.Deepseek", "gemma.Gemma", "gemma2.Gemma2", "granite.Granite",
+    "llama.Llama", "mixtral.Mixtral", "mixtral_quant.Mixtral", "nemotron.Nemotron", "orion.Orion",
+    "phimoe.PhiMoE", "qwen2.Qwen2", "qwen2_moe.Qwen2Moe", "solar.Solar", "stablelm.Stablelm",
+    "starcoder2.Starcoder2", "xverse.Xverse",
+)  # fmt: skip
 
 
 @patch(
     "attention.packed_qkv",
-    [f"vllm.model_executor.models.{name}.forward" for name in _CLASSES],
+    map(_FORWARD.format, _CLASSES),
     how="replace",
-    expect=("8dab060e162d", "774ca35583b8"),
+    expect="8dab060e162d",
     needs=Capability.PACKED_QK_ROTARY,
 )
 def packed_qkv(original: Any) -> Any:
@@ -44,5 +31,11 @@ def packed_qkv(original: Any) -> Any:
     """
     from vllm_hijack.runtime.packed_qkv import packed_forward
 
-    name = f"{original.__module__.rpartition('.')[2]}.{original.__qualname__.partition('.')[0]}"
-    return packed_forward(original, _CLASSES[name])
+    return packed_forward(original, "o_proj")
+
+
+@packed_qkv.also(_FORWARD.format("exaone.Exaone"), expect="774ca35583b8")
+def packed_exaone(original: Any) -> Any:
+    from vllm_hijack.runtime.packed_qkv import packed_forward
+
+    return packed_forward(original, "out_proj")

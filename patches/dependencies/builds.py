@@ -6,7 +6,7 @@ import importlib
 import sys
 from typing import Any
 
-from vllm_hijack import Capability, patch
+from vllm_hijack import Capability, around, patch
 
 
 @patch("dependencies.old_triton", "vllm.triton_utils.importing.HAS_TRITON", how="decorate")
@@ -18,27 +18,22 @@ def old_triton(original: bool) -> bool:
         return False
 
 
-@patch(
+@around(
     "dependencies.other_torch",
     "vllm.logger.init_logger",
     how="decorate",
-    expect="(name)",
     needs=Capability.PORTABLE_RUNTIME,
     fixed_in="0.6.4",
 )
-def other_torch(original: Any) -> Any:
+def other_torch(original: Any, name: str) -> Any:
     """Go without vLLM's core extension if it was built for another torch, such as Neuron's.
 
     `vllm._core_ext` has a Python version for builds that lack the file. It looks for the file just
     after it has asked for a logger, which is the last moment at which to hide it.
     """
-
-    def init_logger(name: str) -> Any:
-        if name == "vllm._core_ext":
-            try:
-                importlib.import_module("vllm._core_C")
-            except ImportError:
-                sys.modules["vllm._core_C"] = None  # type: ignore[assignment]
-        return original(name)
-
-    return init_logger
+    if name == "vllm._core_ext":
+        try:
+            importlib.import_module("vllm._core_C")
+        except ImportError:
+            sys.modules["vllm._core_C"] = None  # type: ignore[assignment]
+    return original(name)

@@ -1,4 +1,4 @@
-"""The native CPU kernels. Where they were not built, each patch leaves its target as it is."""
+"""The native CPU kernels. Where they can't run, the plan leaves these patches out and says why."""
 
 from __future__ import annotations
 
@@ -10,66 +10,58 @@ _LAYERS, _MODELS = "vllm.model_executor.layers", "vllm.model_executor.models"
 _NEEDS = (Capability.PORTABLE_RUNTIME, Capability.CPU_KERNELS)
 # Every class whose forward is Llama's.
 _MLPS = (
-    "baichuan.BaiChuanMLP",
-    "commandr.CohereMLP",
-    "deepseek.DeepseekMLP",
-    "deepseek_v2.DeepseekV2MLP",
-    "gemma.GemmaMLP",
-    "gemma2.Gemma2MLP",
-    "granite.GraniteMLP",
-    "llama.LlamaMLP",
-    "minicpm.MiniCPMMLP",
-    "olmo.OlmoMLP",
-    "orion.OrionMLP",
-    "qwen2.Qwen2MLP",
-    "qwen2_moe.Qwen2MoeMLP",
-    "solar.SolarMLP",
-    "stablelm.StablelmMLP",
-)
-_DECODER_LAYERS = (
-    "gemma.GemmaDecoderLayer",
-    "gemma2.Gemma2DecoderLayer",
-    "llama.LlamaDecoderLayer",
-    "qwen2.Qwen2DecoderLayer",
-    "solar.SolarDecoderLayer",
-)
+    "baichuan.BaiChuan", "commandr.Cohere", "deepseek.Deepseek", "deepseek_v2.DeepseekV2",
+    "gemma.Gemma", "gemma2.Gemma2", "granite.Granite", "llama.Llama", "minicpm.MiniCPM",
+    "olmo.Olmo", "orion.Orion", "qwen2.Qwen2", "qwen2_moe.Qwen2Moe", "solar.Solar",
+    "stablelm.Stablelm",
+)  # fmt: skip
+_DECODERS = ("gemma.Gemma", "gemma2.Gemma2", "llama.Llama", "qwen2.Qwen2", "solar.Solar")
+_LINEAR = "(self, layer, x, bias)"
 
 
 @patch(
     "executor.cpu_linear",
-    (
-        f"{_LAYERS}.linear.UnquantizedLinearMethod.apply",
-        f"{_LAYERS}.vocab_parallel_embedding.UnquantizedEmbeddingMethod.apply",
-    ),
+    f"{_LAYERS}.linear.UnquantizedLinearMethod.apply",
     how="decorate",
-    expect="(self, layer, x, bias)",
+    expect=_LINEAR,
     needs=_NEEDS,
 )
 def cpu_linear(original: Any) -> Any:
     """Multiply weights where they lie, with float32 sums. Logits stay in float32."""
-    import torch
-
     from vllm_hijack.runtime.cpu import layers
 
-    return layers.linear(original, torch.float32 if "Embedding" in original.__qualname__ else None)
+    return layers.linear(original)
+
+
+@cpu_linear.also(
+    f"{_LAYERS}.vocab_parallel_embedding.UnquantizedEmbeddingMethod.apply", expect=_LINEAR
+)
+def cpu_head(original: Any) -> Any:
+    from vllm_hijack.runtime.cpu import layers
+
+    return layers.linear(original, widened=True)
 
 
 @patch(
     "executor.cpu_norm",
-    (
-        f"{_LAYERS}.layernorm.RMSNorm.forward_native",
-        f"{_LAYERS}.layernorm.GemmaRMSNorm.forward_static",
-    ),
+    f"{_LAYERS}.layernorm.RMSNorm.forward_native",
     how="replace",
-    expect=("d338399f2bd6", "97fe37646780", "24d9bfd57e44"),
+    expect=("d338399f2bd6", "97fe37646780"),
     needs=_NEEDS,
+    requires="executor.native_ops",
 )
 def cpu_norm(original: Any) -> Any:
     """Add the residual and take the RMS norm in one kernel."""
     from vllm_hijack.runtime.cpu import layers
 
-    gemma = original.__name__ == "forward_static"
-    return layers.gemma_norm(original) if gemma else layers.rms_norm(original)
+    return layers.rms_norm(original)
+
+
+@cpu_norm.also(f"{_LAYERS}.layernorm.GemmaRMSNorm.forward_static", expect="24d9bfd57e44")
+def cpu_gemma_norm(original: Any) -> Any:
+    from vllm_hijack.runtime.cpu import layers
+
+    return layers.gemma_norm(original)
 
 
 @patch(
@@ -78,6 +70,7 @@ def cpu_norm(original: Any) -> Any:
     how="replace",
     expect=("01d61a251c85", "d52eb75c0ba3"),
     needs=_NEEDS,
+    requires="executor.native_ops",
 )
 def cpu_gate(original: Any) -> Any:
     """Take a gated activation in one kernel."""
@@ -92,6 +85,7 @@ def cpu_gate(original: Any) -> Any:
     how="replace",
     expect="1148fcde7286",
     needs=_NEEDS,
+    requires="executor.native_ops",
 )
 def cpu_rotary(original: Any) -> Any:
     """Rotate query and key in place, for the classes that `attention.packed_qkv` leaves."""
@@ -102,10 +96,11 @@ def cpu_rotary(original: Any) -> Any:
 
 @patch(
     "executor.cpu_mlp",
-    [f"{_MODELS}.{name}.forward" for name in _MLPS],
+    [f"{_MODELS}.{name}MLP.forward" for name in _MLPS],
     how="replace",
     expect=("5108b23d1ac7", "9ec3bb35502b"),
     needs=_NEEDS,
+    requires=("executor.cpu_linear", "executor.cpu_gate"),
 )
 def cpu_mlp(original: Any) -> Any:
     """Run a gated MLP in one call, with float32 between its parts."""
@@ -116,10 +111,16 @@ def cpu_mlp(original: Any) -> Any:
 
 @patch(
     "executor.cpu_layer",
-    [f"{_MODELS}.{name}.forward" for name in _DECODER_LAYERS],
+    [f"{_MODELS}.{name}DecoderLayer.forward" for name in _DECODERS],
     how="replace",
     expect=("53431385ae33", "6c7521056c4f"),
     needs=_NEEDS,
+    requires=(
+        "attention.cpu_backend",
+        "executor.cpu_linear",
+        "executor.cpu_norm",
+        "executor.cpu_gate",
+    ),
 )
 def cpu_layer(original: Any) -> Any:
     """Run a whole decoder layer in one call. In decode, Python would take longer than the kernels.
@@ -138,6 +139,7 @@ def cpu_layer(original: Any) -> Any:
     how="replace",
     expect=("8d806742aeab", "edc34c5320d7"),
     needs=_NEEDS,
+    requires=("executor.cpu_layer", "executor.cpu_mlp", "attention.packed_qkv"),
 )
 def cpu_stack(original: Any) -> Any:
     """Run all of a model's fused layers in one call, with no Python between them."""

@@ -59,7 +59,7 @@ def experts(original: Any) -> Any:
     "vllm.model_executor.layers.fused_moe.layer.UnquantizedFusedMoEMethod.apply",
     how="replace",
     expect="8b4fb110b6d2",
-    releases="0.6.4",
+    since="0.6.4",
     needs=Capability.PORTABLE_RUNTIME,
 )
 def expert_layer(original: Any) -> Any:

@@ -5,76 +5,70 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-from vllm_hijack import Capability, patch
+from vllm_hijack import Capability, around
+from vllm_hijack.runtime import collectives
 
 _GROUP = "vllm.distributed.parallel_state.GroupCoordinator"
 
 
-@patch(
+@around(
     "executor.communicators",
     f"{_GROUP}.__init__",
     expect="(self, group_ranks, local_rank, torch_distributed_backend, use_pynccl, ...)",
     needs=Capability.PORTABLE_RUNTIME,
     required=True,
 )
-def communicators(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:
+def communicators(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
     """Build no CUDA communicator, and no shared-memory queue.
 
     That queue's readers spin, taking cores from the model, and never notice a dead writer.
     """
     from vllm_hijack.runtime.device import open_device
 
-    wrapped(*args, **{**kwargs, **{name: False for name in kwargs if name.startswith("use_")}})
-    if instance.world_size > 1:  # one alone sends nothing, and an SDK may need the device to itself
-        instance.device = open_device(instance.local_rank)
+    original(self, *args, **{**kwargs, **{own: False for own in kwargs if own.startswith("use_")}})
+    if self.world_size > 1:  # one alone sends nothing, and an SDK may need the device to itself
+        self.device = open_device(self.local_rank)
 
 
-@patch(
+plain = around(
     "executor.collectives",
-    (f"{_GROUP}.all_reduce", f"{_GROUP}.all_gather", f"{_GROUP}.gather"),
-    how="decorate",
-    expect=("(self, input_)", "(self, input_, dim)", "(self, input_, dst, dim)"),
+    f"{_GROUP}.all_reduce",
+    reason="Use the collectives that every backend has. On a CPU, vLLM's all-reduce needs IPEX.",
+    how="replace",
+    expect=("(self, input_)", "d524cb10c945", "9d38ad136b22", "c3476a0e015a"),
     needs=Capability.PORTABLE_RUNTIME,
     required=True,
-)
-def collectives(original: Any) -> Any:
-    """Use the collectives that every backend has. On a CPU, vLLM's all-reduce needs IPEX."""
-    from vllm_hijack.runtime import collectives
+)(collectives.all_reduce)
+_ALL_GATHER = ("(self, input_, dim)", "5014cdc2f987", "deff236f11fa")
+_GATHER = ("(self, input_, dst, dim)", "97de18373f8a", "ec2bb5a7c22f")
+plain.also(f"{_GROUP}.all_gather", expect=_ALL_GATHER)(collectives.all_gather)
+plain.also(f"{_GROUP}.gather", expect=_GATHER)(collectives.gather)
 
-    return getattr(collectives, original.__name__)
 
-
-@patch(
+@around(
     "executor.ray_placement",
     "vllm.executor.ray_utils.initialize_ray_cluster",
-    expect="(parallel_config, ray_address)",
+    how="replace",
+    expect=("(parallel_config, ray_address)", "327061610e74", "babbc449c70c"),
     needs=(Capability.PORTABLE_RUNTIME, Capability.RAY),
+    requires="executor.select",
     required=True,
 )
-def ray_placement(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:
+def ray_placement(original: Any, parallel_config: Any, ray_address: str | None = None) -> None:
     """Leave placement to the portable executor. vLLM would ask the cluster for GPUs."""
     from vllm_hijack.runtime.ray_executor import connect
 
-    connect(args[1] if len(args) > 1 else kwargs.get("ray_address"))
+    connect(ray_address)
 
 
-@patch(
-    "executor.stage_layers",
-    "vllm.model_executor.models.utils.get_pp_missing_layer_names",
-    how="decorate",
-    expect="(model)",
-)
-def stage_layers(original: Any) -> Any:
+@around("executor.stage_layers", "vllm.model_executor.models.utils.get_pp_missing_layer_names")
+def stage_layers(original: Any, model: Any) -> Any:
     """Forget which layers a model left to other pipeline stages, once that model is gone.
 
     vLLM keeps them by the model's `id`, so a later model at the same address loads the wrong ones.
     """
+    from vllm.model_executor.models.utils import _model_to_pp_missing_layer_names as known
 
-    def get_pp_missing_layer_names(model: Any) -> Any:
-        from vllm.model_executor.models.utils import _model_to_pp_missing_layer_names as known
-
-        if id(model) not in known:
-            weakref.finalize(model, known.pop, id(model), None)
-        return original(model)
-
-    return get_pp_missing_layer_names
+    if id(model) not in known:
+        weakref.finalize(model, known.pop, id(model), None)
+    return original(model)

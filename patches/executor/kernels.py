@@ -10,8 +10,8 @@ from vllm_hijack import Capability, patch
 @patch(
     "executor.native_ops",
     "vllm.model_executor.custom_op.CustomOp.forward",
-    how="decorate",
-    expect="(self, *args, **kwargs)",
+    how="replace",
+    expect=("(self, *args, **kwargs)", "db4f38863ec3"),
     needs=Capability.PORTABLE_RUNTIME,
     required=True,
 )

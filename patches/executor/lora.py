@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from vllm_hijack import Capability, patch
+from vllm_hijack import Capability, around, patch
 from vllm_hijack.compat.targets import block_manager
 from vllm_hijack.core.errors import UnsupportedError
 
@@ -27,48 +27,44 @@ def lora_kernels(original: Any) -> type:
     return PunicaWrapper
 
 
-@patch(
+@around(
     "executor.lora_scales",
     "vllm.lora.worker_manager.WorkerLoRAManager._load_adapter",
-    expect="(self, lora_request)",
     needs=Capability.LORA,
 )
-def lora_scales(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+def lora_scales(original: Any, self: Any, lora_request: Any) -> Any:
     """Honour `use_rslora`, `rank_pattern` and `alpha_pattern`, which vLLM silently ignores."""
     from vllm_hijack.runtime import adapters
 
     from vllm.lora.utils import get_adapter_absolute_path
 
-    request = args[0] if args else kwargs["lora_request"]
-    config = adapters.read_config(get_adapter_absolute_path(request.lora_path))
-    adapter = wrapped(*args, **kwargs)
+    config = adapters.read_config(get_adapter_absolute_path(lora_request.lora_path))
+    adapter = original(self, lora_request)
     adapters.rescale(adapter, config)
-    if adapter.rank > instance.lora_config.max_lora_rank:
+    if adapter.rank > self.lora_config.max_lora_rank:
         raise UnsupportedError(
-            f"The adapter {request.lora_path} has a module of rank {adapter.rank}. Raise "
-            "max_lora_rank to that or more."
+            f"The adapter {lora_request.lora_path} has a module of rank {adapter.rank}. "
+            "Raise max_lora_rank to that or more."
         )
     return adapter
 
 
-@patch(
+@around(
     "executor.lora_prefixes",
     block_manager("_allocate_sequence"),
-    expect="(self, seq)",
     needs=(Capability.LORA, Capability.PREFIX_CACHING),
 )
-def lora_prefixes(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+def lora_prefixes(original: Any, self: Any, seq: Any) -> Any:
     """Keep adapters from sharing cached prefixes. The v2 block manager hashes the tokens alone."""
     import wrapt
 
-    sequence = args[0] if args else kwargs["seq"]
-    if not (instance.enable_caching and sequence.lora_int_id):
-        return wrapped(sequence)
+    if not (self.enable_caching and seq.lora_int_id):
+        return original(self, seq)
 
     class Marked(wrapt.ObjectProxy):
         # Blocks only count and hash their tokens, and each hash includes the one before it.
-        def get_token_ids(self) -> list[int]:
-            first, *rest = sequence.get_token_ids()
-            return [first + (sequence.lora_int_id << 32), *rest]
+        def get_token_ids(_) -> list[int]:
+            first, *rest = seq.get_token_ids()
+            return [first + (seq.lora_int_id << 32), *rest]
 
-    return wrapped(Marked(sequence))
+    return original(self, Marked(seq))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from types import SimpleNamespace
 from typing import Any
 
-from vllm_hijack import Capability, patch
+from vllm_hijack import Capability, around, patch
 
 _NEEDS = (Capability.PORTABLE_RUNTIME, Capability.SPECULATION)
 
@@ -35,14 +35,13 @@ def speculation_metrics(original: Any) -> type:
     return AsyncMetricsCollector
 
 
-@patch(
+@around(
     "executor.speculation_logprobs",
     "vllm.config.SpeculativeConfig.maybe_create_spec_config",
-    expect="(target_model_config, ...)",
     needs=_NEEDS,
 )
-def speculation_logprobs(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+def speculation_logprobs(original: Any, target_model_config: Any, *args: Any, **kwargs: Any) -> Any:
     """Give real log-probabilities unless told not to. By default vLLM reports 0 for every token."""
     if kwargs.get("disable_logprobs", False) is None:
         kwargs["disable_logprobs"] = False
-    return wrapped(*args, **kwargs)
+    return original(target_model_config, *args, **kwargs)

@@ -5,55 +5,51 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from vllm_hijack import Capability, layer, patch
+from vllm_hijack import Capability, around, layer
+from vllm_hijack.neuron.compile_cache import retried_if_stale
 
-_WORKER = "vllm.worker.worker.Worker"
+_WORKER, _NEEDS = "vllm.worker.worker.Worker", Capability.STATIC_SHAPES
 
 
-@patch(
+@around(
     "executor.static_model",
     f"{_WORKER}.load_model",
-    expect="(self)",
-    needs=Capability.STATIC_SHAPES,
+    needs=_NEEDS,
+    requires="attention.static_backend",
     required=True,
 )
-def static_model(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:
-    """Move the loaded model to the device, and pad each step to a few shapes.
-
-    Sampling stays here.
-    """
-    from vllm_hijack.runtime.static.limits import buckets_of
+def static_model(original: Any, self: Any) -> None:
+    """Move the loaded model to the device, and pad each step to a few shapes."""
     from vllm_hijack.runtime.static.model import StaticModel
+    from vllm_hijack.runtime.static.shapes import buckets_of
 
-    wrapped(*args, **kwargs)
-    runner = instance.model_runner
-    runner.model = StaticModel(runner.model, buckets_of(instance), runner.vocab_size)
+    original(self)
+    runner = self.model_runner
+    runner.model = StaticModel(runner.model, buckets_of(self), runner.vocab_size)
 
 
-@patch(
+@around(
     "executor.static_warm_up",
     f"{_WORKER}._warm_up_model",
-    expect="(self)",
-    needs=Capability.STATIC_SHAPES,
+    needs=_NEEDS,
+    requires="executor.static_model",
 )
-def static_warm_up(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:
+def static_warm_up(original: Any, self: Any) -> None:
     """Compile every graph at start-up, so that no request waits for the compiler."""
-    engine, swaps = instance.cache_engine[0], layer.active_profile().supports(Capability.SWAP)
-    instance.model_runner.model.warm_up(engine.gpu_cache, engine.cpu_cache if swaps else [])
-    wrapped(*args, **kwargs)
+    engine, swaps = self.cache_engine[0], layer.active_profile().supports(Capability.SWAP)
+    self.model_runner.model.warm_up(engine.gpu_cache, engine.cpu_cache if swaps else [])
+    original(self)
 
 
-@patch(
+@around(
     "executor.static_recompile",
     f"{_WORKER}.initialize_cache",
-    expect="(self, num_gpu_blocks, num_cpu_blocks)",
-    needs=Capability.STATIC_SHAPES,
+    needs=_NEEDS,
+    requires="executor.static_warm_up",
 )
-def static_recompile(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:
+def static_recompile(original: Any, self: Any, num_gpu_blocks: int, num_cpu_blocks: int) -> None:
     """On a stale entry of Neuron's compile cache, warm up once more in a fresh folder.
 
     The KV cache is made again too, since a graph that failed to compile leaves it with no data.
     """
-    from vllm_hijack.neuron.compile_cache import retried_if_stale
-
-    retried_if_stale(partial(wrapped, *args, **kwargs))
+    retried_if_stale(partial(original, self, num_gpu_blocks, num_cpu_blocks))

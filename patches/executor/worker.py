@@ -5,7 +5,7 @@ from __future__ import annotations
 import pkgutil
 from typing import Any
 
-from vllm_hijack import Capability, patch
+from vllm_hijack import Capability, around, patch
 from vllm_hijack.compat import registry
 
 # By `distributed_executor_backend`.
@@ -16,27 +16,30 @@ _EXECUTORS = {
 }
 
 
-@patch(
+@around(
     "executor.select",
-    (
-        "vllm.engine.llm_engine.LLMEngine._get_executor_cls",
-        "vllm.engine.async_llm_engine.AsyncLLMEngine._get_executor_cls",
-    ),
-    expect="(cls, engine_config)",
+    "vllm.engine.llm_engine.LLMEngine._get_executor_cls",
     needs=Capability.PORTABLE_RUNTIME,
     required=True,
 )
-def select(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> type:
+def select(original: Any, cls: type, engine_config: Any) -> type:
     """Run the full engine on the profile's device. vLLM's CPU executor drops features silently."""
-    config = args[0] if args else kwargs["engine_config"]
+    return _portable(engine_config, "") or original(cls, engine_config)
+
+
+@select.also("vllm.engine.async_llm_engine.AsyncLLMEngine._get_executor_cls")
+def select_async(original: Any, cls: type, engine_config: Any) -> type:
+    return _portable(engine_config, "Async") or original(cls, engine_config)
+
+
+def _portable(config: Any, suffix: str) -> type | None:
     backend = config.parallel_config.distributed_executor_backend
     if isinstance(backend, type) or not registry.builds_torch_model(config):
-        return wrapped(*args, **kwargs)
+        return None
     if backend == "ray":
         from vllm.executor.ray_utils import assert_ray_available
 
         assert_ray_available()
-    suffix = "Async" if wrapped.__qualname__.startswith("Async") else ""
     return pkgutil.resolve_name(f"vllm_hijack.runtime.{_EXECUTORS[backend]}{suffix}")
 
 
@@ -70,25 +73,19 @@ def cache_size(original: Any) -> Any:
     return worker.determine_num_available_blocks
 
 
-@patch(
+@around(
     "executor.lazy_cache",
     "vllm.worker.cache_engine.CacheEngine._allocate_kv_cache",
-    expect="(self, num_blocks, device)",
     needs=Capability.PORTABLE_RUNTIME,
 )
-def lazy_cache(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+def lazy_cache(original: Any, self: Any, num_blocks: int, device: str) -> Any:
     """Take host memory for the cache and for swap as blocks are used, not all of it at start-up."""
     from vllm_hijack.runtime.cache import host_zeros
     from vllm_hijack.runtime.device import is_host
 
-    def allocate(num_blocks: int, device: str) -> Any:
-        if not is_host(device):
-            return wrapped(num_blocks, device)
-        shape = instance.attn_backend.get_kv_cache_shape(
-            num_blocks, instance.block_size, instance.num_kv_heads, instance.head_size
-        )
-        is_swap = hasattr(instance, "gpu_cache")  # which is allocated first
-        layers = range(instance.num_attention_layers)
-        return [host_zeros(shape, instance.dtype, promised=not is_swap) for _ in layers]
-
-    return allocate(*args, **kwargs)
+    if not is_host(device):
+        return original(self, num_blocks, device)
+    sizes = num_blocks, self.block_size, self.num_kv_heads, self.head_size
+    shape = self.attn_backend.get_kv_cache_shape(*sizes)
+    is_swap = hasattr(self, "gpu_cache")  # which is allocated first
+    return [host_zeros(shape, self.dtype, not is_swap) for _ in range(self.num_attention_layers)]

@@ -4,27 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from vllm_hijack import Capability, layer, patch
+from vllm_hijack import Capability, around, layer, patch
 from vllm_hijack.core.errors import UnsupportedError
-
-
-@patch(
-    "platform.device", "vllm.config.DeviceConfig.__init__", expect="(self, device)", required=True
-)
-def device(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:
-    """Take the device from the profile, and refuse one that is absent or contradicts `device=`."""
-    from vllm_hijack.runtime.device import choose_device, home
-
-    def infer() -> str | None:
-        try:
-            wrapped("auto")
-        except RuntimeError:
-            return None
-        return instance.device_type
-
-    wrapped(choose_device(args[0] if args else kwargs.get("device", "auto"), infer))
-    if instance.device_type == layer.active_profile().device.type:
-        instance.device = home()
+from vllm_hijack.startup import quiet, stages
+from vllm_hijack_patches.startup import within
 
 
 @patch(
@@ -49,34 +32,44 @@ def current(original: Any) -> Any:
     return UnspecifiedPlatform()
 
 
-@patch(
+@around(
     "platform.pin_memory",
     "vllm.utils.is_pin_memory_available",
-    how="decorate",
-    expect="()",
+    how="replace",
+    expect=("()", "7009c9506e2d", "1fe0ddaceda4"),
     needs=Capability.PORTABLE_RUNTIME,
     required=True,
 )
-def pin_memory(original: Any) -> Any:
+def pin_memory(original: Any) -> bool:
     """Leave host memory unpinned: pinning it needs an NVIDIA driver."""
-    return lambda: False
+    return False
 
 
-@patch(
+@around(
     "platform.memory_usage",
     "vllm.utils.DeviceMemoryProfiler.current_memory_usage",
-    how="decorate",
-    expect="(self)",
+    how="replace",
+    expect=("(self)", "d6c98b8732fe", "f4d5ad0421e4"),
     needs=Capability.PORTABLE_RUNTIME,
     required=True,
 )
-def memory_usage(original: Any) -> Any:
+def memory_usage(original: Any, self: Any) -> float:
     """Measure what loading a model takes on the profile's device. vLLM can only ask a GPU."""
+    from vllm_hijack.runtime.device import free_memory, home
 
-    def current_memory_usage(self: Any) -> float:
-        from vllm_hijack.runtime.device import free_memory, home
+    return -(free_memory(home()) or 0)  # callers only take the difference of two readings
 
-        # Callers only take the difference of two readings.
-        return -(free_memory(home()) or 0)
 
-    return current_memory_usage
+@around(
+    "platform.quiet_start",
+    "vllm.logger.init_logger",
+    needs=Capability.PORTABLE_RUNTIME,
+    outside="dependencies.other_torch",
+)
+def quiet_start(original: Any, name: str) -> Any:
+    """Leave out of the log vLLM's warnings about a GPU that the profile doesn't use."""
+    quiet.install()
+    return original(name)
+
+
+within(quiet_start, stages.read_config)  # for a vLLM that was imported first

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from vllm_hijack import Capability, patch
+from vllm_hijack import Capability, around
 
 
-@patch(
+@around(
     "platform.cuda_literals",
     (
         "vllm.worker.model_runner.GPUModelRunnerBase.load_model",
@@ -20,13 +20,9 @@ from vllm_hijack import Capability, patch
     needs=Capability.PORTABLE_RUNTIME,
     required=True,
 )
-def cuda_literals(original: Any) -> Any:
+def cuda_literals(original: Any, *args: Any, **kwargs: Any) -> Any:
     """Put on the profile's device what some models, LoRA and speculation put on "cuda"."""
+    from vllm_hijack.runtime.redirect import CudaRedirect
 
-    def redirected(*args: Any, **kwargs: Any) -> Any:
-        from vllm_hijack.runtime.redirect import CudaRedirect
-
-        with CudaRedirect():
-            return original(*args, **kwargs)
-
-    return redirected
+    with CudaRedirect():
+        return original(*args, **kwargs)

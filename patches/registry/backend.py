@@ -4,49 +4,56 @@ from __future__ import annotations
 
 from typing import Any
 
-from vllm_hijack import patch
+from vllm_hijack import around, patch
+from vllm_hijack.core.facts import facts_of
+from vllm_hijack.models.backend.sizes import sizes_of
 
-_QUESTIONS = (
-    "get_head_size",
-    "get_hf_config_sliding_window",
-    "get_num_attention_heads",
-    "get_num_attention_layers",
-    "get_num_kv_heads",
-    "get_num_layers",
-)
+_CONFIG = "vllm.config.ModelConfig"
 
 
-@patch(
-    "registry.backend_cache",
-    [
-        *(f"vllm.config.ModelConfig.{name}" for name in _QUESTIONS),
-        {"0.6.2": "vllm.config.ModelConfig.contains_seqlen_agnostic_layers", "0.6.3": ""},
-    ],
-    expect=("(self)", "(self, parallel_config)"),
-)
-def backend_cache(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+@around("registry.backend_cache", f"{_CONFIG}.get_head_size", requires="registry.resolve")
+def backend_cache(original: Any, self: Any) -> int:
     """Shape the cache by what a model on the Transformers backend computes, not by config keys."""
-    from vllm_hijack.models.backend.plan import plan_of
-    from vllm_hijack.models.backend.sizes import answer
-
-    if plan := plan_of(instance.hf_config):
-        return answer(wrapped.__name__, plan, instance.hf_text_config)
-    return wrapped(*args, **kwargs)
+    return own.head_size if (own := sizes_of(self)) else original(self)
 
 
-@patch(
+@backend_cache.also(f"{_CONFIG}.get_hf_config_sliding_window")
+def window(original: Any, self: Any) -> int | None:
+    return own.window if (own := sizes_of(self)) else original(self)
+
+
+@backend_cache.also(f"{_CONFIG}.get_num_attention_heads")
+def heads(original: Any, self: Any, parallel_config: Any) -> int:
+    return own.heads if (own := sizes_of(self)) else original(self, parallel_config)
+
+
+@backend_cache.also(f"{_CONFIG}.get_num_kv_heads")
+def kv_heads(original: Any, self: Any, parallel_config: Any) -> int:
+    return own.kv_heads if (own := sizes_of(self)) else original(self, parallel_config)
+
+
+@backend_cache.also((f"{_CONFIG}.get_num_layers", f"{_CONFIG}.get_num_attention_layers"))
+def layers(original: Any, self: Any, parallel_config: Any) -> int:
+    return own.layers if (own := sizes_of(self)) else original(self, parallel_config)
+
+
+@backend_cache.also({"0.6.2": f"{_CONFIG}.contains_seqlen_agnostic_layers", "0.6.3": ""})
+def keeps_own_cache(original: Any, self: Any, parallel_config: Any) -> bool:
+    # vLLM tells such a model which requests a step holds, and which have ended.
+    return not plan.paged if (plan := facts_of(self).backend) else original(self, parallel_config)
+
+
+@around(
     "registry.own_cache_room",
     "vllm.worker.cache_engine.CacheEngine._allocate_kv_cache",
-    expect="(self, num_blocks, device)",
+    requires="registry.resolve",
+    outside="executor.lazy_cache",
 )
-def own_cache_room(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+def own_cache_room(original: Any, self: Any, num_blocks: int, device: str) -> Any:
     """Leave the paged cache's memory to a model that keeps its own cache."""
-    from vllm_hijack.models.backend.plan import plan_of
-
-    plan = plan_of(instance.model_config.hf_config)
-    if plan and not plan.paged:
-        instance.num_attention_layers = 0
-    return wrapped(*args, **kwargs)
+    if (plan := facts_of(self.model_config).backend) and not plan.paged:
+        self.num_attention_layers = 0
+    return original(self, num_blocks, device)
 
 
 @patch(

@@ -1,97 +1,71 @@
-"""vLLM's model classes, made to compute what their configs say."""
+"""Which class vLLM gets for a model, and what its own classes need in order to be imported."""
 
 from __future__ import annotations
 
 from functools import partial
 from typing import Any
 
-from vllm_hijack import Capability, patch
-from vllm_hijack.compat import configs
-from vllm_hijack.compat.targets import ENGINE_CONFIG_MADE
+from vllm_hijack import Capability, around, patch
+from vllm_hijack.compat import registry
 
-_INITIALIZE = "vllm.model_executor.model_loader.loader._initialize_model"
-_ITS_SIGNATURE = (
-    "(model_config, load_config, lora_config, cache_config, ...)",
-    "(vllm_config, ...)",
-)
+_MODELS = "vllm.model_executor.models"
 
 
-@patch("registry.repairs", _INITIALIZE, expect=_ITS_SIGNATURE)
-def repairs(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-    """Honour what a class silently ignores: rope scaling, biases, an untied head and the like."""
-    from vllm_hijack.models.limits import family_of
-    from vllm_hijack.models.repairs import build_repaired
-
-    given, build = configs.given_to(wrapped, args, kwargs), partial(wrapped, *args, **kwargs)
-    if not (configs.is_outermost(given) and (family := family_of(given.model_config))):
-        return build()
-    quant_config = configs.quant_config(given)
-    return build_repaired(build, family, given.model_config, given.cache_config, quant_config)
-
-
-@patch("registry.audit", _INITIALIZE, expect=_ITS_SIGNATURE)
-def audit(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-    """Refuse a parameter that no tensor filled, where vLLM would run on uninitialised memory.
-
-    For a class that was chosen by `model_type`, also refuse a tensor that it doesn't read.
-    """
-    from vllm_hijack.models.audit import audit_first_load
+@around("registry.resolve", "vllm.model_executor.model_loader.utils.get_model_architecture")
+def resolve(original: Any, model_config: Any) -> tuple[type, str]:
+    """Load an unknown architecture as a native class, by its `model_type`, or on transformers."""
     from vllm_hijack.models.resolve import route_of
 
-    given = configs.given_to(wrapped, args, kwargs)
-    if not configs.is_outermost(given):
-        return wrapped(*args, **kwargs)
-    model, route = wrapped(*args, **kwargs), route_of(given.model_config)
-    # Under these formats the first `load_weights` is a trainer's, and may be partial.
-    reads = given.load_config.load_format not in ("dummy", "sharded_state")
-    if reads and hasattr(model, "load_weights") and not route.hf_class:  # the backend has its own
-        audit_first_load(model, given.model_config, strict=route.kind == "model_type")
-    return model
+    route = route_of(model_config)
+    return (
+        original(model_config) if route.kind == "vllm" else (route.model_class, route.architecture)
+    )
 
 
-# After the audit, and so around it: the audit sees the names that the class does.
-@patch("registry.layouts", _INITIALIZE, expect=_ITS_SIGNATURE)
-def layouts(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-    """Load tensors that are named and stacked as transformers 5 holds them."""
-    from vllm_hijack.models.layouts import MODEL_TYPES, in_older_layout
-    from vllm_hijack.models.weights import load_through
-
-    model = wrapped(*args, **kwargs)
-    model_type = configs.given_to(wrapped, args, kwargs).model_config.hf_config.model_type
-    if model_type in MODEL_TYPES and hasattr(model, "load_weights"):
-        load_through(model, partial(in_older_layout, model_type))
-    return model
-
-
-@patch(
-    "registry.own_head",
-    "vllm.model_executor.model_loader.get_model",
-    expect=("(*, model_config, load_config, ...)", "(*, vllm_config)"),
+@around(
+    "registry.traits",
+    f"{_MODELS}.registry._ModelRegistry.inspect_model_cls",
+    since="0.6.3",
+    requires="registry.choose",
 )
-def own_head(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-    """Use a head that differs from the embedding, with a warning, though the config ties them."""
-    from vllm_hijack.models.heads import untie_if_different
-    from vllm_hijack.models.resolve import route_of
-
-    given = configs.given_to(wrapped, args, kwargs)
-    if not route_of(given.model_config).hf_class:  # the backend unties as it loads
-        untie_if_different(given.model_config, given.load_config)
-    return wrapped(*args, **kwargs)
+def traits(original: Any, self: Any, architectures: Any) -> Any:
+    """Answer the config's questions about a model that takes another route than the registry."""
+    if isinstance(architectures, registry.Unregistered):
+        return registry.traits_of_unregistered()
+    return original(self, architectures)
 
 
-@patch("registry.limits", ENGINE_CONFIG_MADE, expect="(self)")
-def limits(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:
-    """Refuse by name a model's setting that its class would ignore and no repair covers."""
-    from vllm_hijack.models.limits import check
+@around(
+    "registry.old_names",
+    {
+        "0.6.2": f"{_MODELS}.ModelRegistry._try_load_model_cls",
+        "0.6.3": f"{_MODELS}.registry._LazyRegisteredModel.load_model_cls",
+    },
+    expect=("(model_arch)", "(self)"),
+)
+def old_names(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Let LLaVA, Qwen2-VL and their kin import names that newer transformers has dropped."""
+    from vllm_hijack.models.imports import with_old_names
 
-    wrapped(*args, **kwargs)
-    if configs.is_whole(instance):
-        check(instance)
+    return with_old_names(partial(original, *args, **kwargs))
+
+
+@around(
+    "registry.inspect_here",
+    f"{_MODELS}.registry._run_in_subprocess",
+    how="replace",
+    expect=("(fn)", "7e36eb50a58c", "61ce29dc4bff"),
+    since="0.6.3",
+    needs=Capability.PORTABLE_RUNTIME,
+)
+def inspect_here(original: Any, fn: Any) -> Any:
+    """Inspect a class in this process. vLLM starts another, for seconds, to keep CUDA forkable."""
+    return fn()
 
 
 @patch(
     "registry.cohere_norm",
-    "vllm.model_executor.models.commandr.layer_norm_func",
+    f"{_MODELS}.commandr.layer_norm_func",
     how="replace",
     expect="bea5a4a11e57",
     needs=Capability.PORTABLE_RUNTIME,

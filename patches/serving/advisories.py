@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import inspect
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from vllm_hijack import patch
+from vllm_hijack import around, patch
+from vllm_hijack.compat import configs
 from vllm_hijack.core import settings
 from vllm_hijack.core.errors import UnsupportedError
 
@@ -22,15 +24,15 @@ def _refuse_if_strict(what: object) -> None:
         )
 
 
-@patch(
+@around(
     "serving.pickled_weights",
     (f"{_WEIGHTS}.pt_weights_iterator", f"{_WEIGHTS}.np_cache_weights_iterator"),
     expect=("(hf_weights_files)", "(model_name_or_path, cache_dir, hf_folder, hf_weights_files)"),
 )
-def pickled_weights(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+def pickled_weights(original: Any, *args: Any, **kwargs: Any) -> Any:
     """Load a pickled checkpoint with `weights_only`, or refuse it under `VLLM_HIJACK_STRICT`."""
-    _refuse_if_strict((args[-1] if args else kwargs["hf_weights_files"])[0])
-    weights = wrapped(*args, **kwargs)
+    _refuse_if_strict(configs.given_to(original, args, kwargs).hf_weights_files[0])
+    weights = original(*args, **kwargs)
 
     def take() -> Any:
         with settings.exported(_WEIGHTS_ONLY):
@@ -39,22 +41,19 @@ def pickled_weights(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
     return iter(take, None)
 
 
-@patch(
-    "serving.pickled_adapters",
-    (
-        "vllm.lora.models.LoRAModel.from_local_checkpoint",
-        "vllm.prompt_adapter.utils.load_peft_weights",
-    ),
-    expect=("(cls, lora_dir, ...)", "(model_id, ...)"),
-)
-def pickled_adapters(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+@around("serving.pickled_adapters", "vllm.lora.models.LoRAModel.from_local_checkpoint")
+def pickled_adapters(original: Any, cls: type, lora_dir: str, *args: Any, **kwargs: Any) -> Any:
     """Load a pickled adapter with `weights_only`, or refuse it under `VLLM_HIJACK_STRICT`."""
-    folder = Path(inspect.signature(wrapped).bind(*args, **kwargs).args[0])
-    for name in ("adapter_model", "new_embeddings"):
-        if (folder / f"{name}.bin").exists() and not (folder / f"{name}.safetensors").exists():
-            _refuse_if_strict(folder / f"{name}.bin")
+    return load_adapter(partial(original, cls), lora_dir, *args, **kwargs)
+
+
+@pickled_adapters.also("vllm.prompt_adapter.utils.load_peft_weights")
+def load_adapter(original: Any, model_id: str, *args: Any, **kwargs: Any) -> Any:
+    for file in (Path(model_id, f"{name}.bin") for name in ("adapter_model", "new_embeddings")):
+        if file.exists() and not file.with_suffix(".safetensors").exists():
+            _refuse_if_strict(file)
     with settings.exported(_WEIGHTS_ONLY):
-        return wrapped(*args, **kwargs)
+        return original(model_id, *args, **kwargs)
 
 
 @patch(
@@ -70,5 +69,5 @@ def no_prompt_dumps(original: Any) -> Any:
     """
     import torch
 
-    # The method is taken from under its decorators, so the layer may be switched on late.
+    # The method is taken from under its decorators, so vllm_hijack may be switched on late.
     return torch.inference_mode()(inspect.unwrap(original))

@@ -5,50 +5,46 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from vllm_hijack import patch
-from vllm_hijack.compat.targets import SINCE_063
+from vllm_hijack import around
 
 _OPENAI = "vllm.entrypoints.openai"
 
 
-@patch(
+@around(
     "serving.guides",
     "vllm.model_executor.guided_decoding.get_guided_decoding_logits_processor",
+    how="replace",  # the other process calls vLLM's own function, whatever its code is
     expect=(
         "async (guided_decoding_backend, request, tokenizer)",
         "async (guided_params, tokenizer)",
     ),
 )
-def guides(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-    """Compile a guide in another process, within a time limit. A plain request needs no backend."""
-    from vllm_hijack.runtime.serving import guided
+async def guides(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Compile guided decoding in another process, within a time limit, and only when asked for."""
+    from vllm_hijack.serving import guided
 
-    given = inspect.signature(wrapped).bind(*args, **kwargs).args
-    return (guided.from_request if len(given) == 3 else guided.from_params)(*given)
+    given = inspect.signature(original).bind(*args, **kwargs).args
+    return await (guided.from_request if len(given) == 3 else guided.from_params)(*given)
 
 
-@patch(
+@around(
     "serving.guide_first",
     (
         f"{_OPENAI}.serving_chat.OpenAIServingChat.create_chat_completion",
         f"{_OPENAI}.serving_completion.OpenAIServingCompletion.create_completion",
     ),
-    expect="async (self, request, raw_request)",
-    releases=SINCE_063,
+    since="0.6.3",
 )
-def guide_first(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-    """Settle a request's guide before the reply begins.
+async def guide_first(original: Any, self: Any, request: Any, raw_request: Any = None) -> Any:
+    """Check and compile a request's guided decoding before the reply begins.
 
     vLLM compiles it when a stream has already said 200, and drops it from a beam search, and a
     `json_schema` from a completion.
     """
-    from vllm_hijack.runtime.serving import guided
+    from vllm_hijack.serving import guided
 
-    async def create() -> Any:
-        try:
-            await guided.settle(args[0] if args else kwargs["request"], instance.engine_client)
-        except ValueError as error:
-            return instance.create_error_response(str(error))
-        return await wrapped(*args, **kwargs)
-
-    return create()
+    try:
+        await guided.settle(request, self.engine_client)
+    except ValueError as error:
+        return self.create_error_response(str(error))
+    return await original(self, request, raw_request)

@@ -108,7 +108,7 @@ def threads(model):
 
 def calls(kernel, kind, models):
     llm = make_llm(models[kind])
-    assert counting(partial(tokens_of, llm))[1][kernel]
+    assert counting(partial(tokens_of, llm))[1][kernel], f"no call of the kernel {kernel}"
 
 
 def calls_once_a_step(models):

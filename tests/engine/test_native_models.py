@@ -273,7 +273,9 @@ def run_all(folders):
     results.update(
         with_and_without(
             {
-                "config.native_prepare": lambda: natively(folders["qwen3"]) and None,
+                "config.native_prepare": lambda: refusal(
+                    attempt(configured, folders["activation"])
+                ),
                 "registry.adapter_names": adapter_applies,
                 "registry.text_only": lambda: assert_names_the_image(with_an_image(vision)[0]),
                 "registry.text_only_chat": chat_is_refused,

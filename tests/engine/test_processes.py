@@ -216,12 +216,14 @@ def check_patches(model):
         def run(_):
             if (pid := os.fork()) == 0:
                 os.setsid()
-                os._exit(int(attempt(check, None) is not None))
+                failure = attempt(check, None)
+                Path("symptom").write_text(failure.symptom if failure else "")
+                os._exit(int(failure is not None))
             try:
                 wait_until(lambda: is_gone(pid), PATIENCE[bool(os.environ.get("VLLM_HIJACK_SKIP"))])
             finally:
                 os.killpg(pid, signal.SIGKILL)
-            assert os.waitpid(pid, 0)[1] == 0
+            assert os.waitpid(pid, 0)[1] == 0, Path("symptom").read_text()
 
         return run
 

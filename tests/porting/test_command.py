@@ -17,7 +17,7 @@ from support.checkpoints import edit_json
 from support.process import cli, python, report, run
 from vllm_hijack import HijackError
 from vllm_hijack.cli import main
-from vllm_hijack.porting.writer import Pack
+from vllm_hijack.port.writer import Pack
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from support.own_code.modeling_zed import ZedConfig, ZedForCausalLM
 from support.process import TESTS, cli, fresh, run
 from support.proving import ALL_PASSED, passed, prover
 from support.reference import assert_matches
-from vllm_hijack.porting.packs import with_pack
+from vllm_hijack.verify.packs import with_pack
 
 LLAMA3 = {
     "rope_type": "llama3",

@@ -10,7 +10,7 @@ from support.checkpoints import edit_json
 from support.engines import SMOLLM
 from support.process import TESTS, cli
 from support.proving import ALL_PASSED, passed, prover
-from vllm_hijack.porting.proof import server
+from vllm_hijack.verify import server
 
 # A Llama class with the fault that the config's `planted` names. transformers ignores that key.
 PLANTED = """

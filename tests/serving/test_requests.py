@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from support.releases import only_since, since
 from support.server import KEY, VOCABULARY, serving
-from vllm_hijack.runtime.serving.tool_calls import first_only_streamed
+from vllm_hijack.serving.tool_calls import first_only_streamed
 
 HELLO = [{"role": "user", "content": "Hi"}]
 SCHEMA = {

@@ -36,6 +36,8 @@ class Failure:
     kind: str
     message: str
     trace: str
+    #: The line that raised, then the error.
+    symptom: str
 
 
 def engine_arguments(model, **arguments):
@@ -115,7 +117,8 @@ def attempt(function, *args, **kwargs):
     try:
         return function(*args, **kwargs)
     except Exception as error:
-        return Failure(type(error).__name__, str(error), traceback.format_exc())
+        kind, line = type(error).__name__, traceback.extract_tb(error.__traceback__)[-1].line
+        return Failure(kind, str(error), traceback.format_exc(), f"{line}\n{kind}: {error}")
     finally:
         gc.collect()
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from support.engines import engine_arguments
 from support.process import TIMEOUT
-from vllm_hijack.porting.packs import with_pack
-from vllm_hijack.porting.proof import reference, verdict
+from vllm_hijack.verify import reference, verdict
+from vllm_hijack.verify.packs import with_pack
 
 
 def _start(environment):
@@ -27,7 +27,7 @@ def _start(environment):
 
 
 def _work(job):
-    from vllm_hijack.porting.proof import engine
+    from vllm_hijack.verify import engine
 
     gc.collect()
     return engine.work(**job)

@@ -1,6 +1,7 @@
 """Show that a patch is needed: a check passes with it, and fails with it skipped."""
 
 import os
+import re
 
 import pytest
 
@@ -33,10 +34,14 @@ def with_and_without(checks, *args):
     return results
 
 
-def assert_needed(results):
-    """Where the release has no use for the patch, the check must pass all the same."""
+def assert_needed(results, symptom):
+    """`symptom` is a pattern for the line that raises without the patch, and for its error.
+
+    Where the release has no use for the patch, the check must pass all the same.
+    """
     patched, skipped = results
     outcome(patched)
     if isinstance(skipped, str) and skipped in _NOT_HERE.values():
         pytest.skip(skipped)
     assert isinstance(skipped, Failure), "the check passes without the patch"
+    assert re.search(symptom, skipped.symptom), f"{symptom!r} is not the fault:\n{skipped.trace}"

@@ -20,11 +20,11 @@ from vllm_hijack.core.errors import HijackError
 from vllm_hijack.core.packs import load_packs
 from vllm_hijack.core.profile import Profile
 from vllm_hijack.layer import select_profile
-from vllm_hijack.porting import summary
-from vllm_hijack.porting.checkpoint import Checkpoint, open_checkpoint
-from vllm_hijack.porting.reading import decoder, sources
-from vllm_hijack.porting.reading.known import Unreadable
-from vllm_hijack.porting.writer import Pack
+from vllm_hijack.port import summary
+from vllm_hijack.port.checkpoint import Checkpoint, open_checkpoint
+from vllm_hijack.port.reading import decoder, sources
+from vllm_hijack.port.reading.known import Unreadable
+from vllm_hijack.port.writer import Pack
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:

@@ -13,8 +13,8 @@ from vllm_hijack.cli.output import print_json, print_table
 from vllm_hijack.cli.run import checked_environment
 from vllm_hijack.compat import release
 from vllm_hijack.core.errors import shorten
-from vllm_hijack.porting.packs import with_pack
-from vllm_hijack.porting.proof import verdict
+from vllm_hijack.verify import verdict
+from vllm_hijack.verify.packs import with_pack
 
 _WORDS = {True: "passed", False: "FAILED", None: "skipped"}
 

@@ -6,6 +6,8 @@ import inspect
 from types import SimpleNamespace
 from typing import Any, Callable
 
+from vllm_hijack.core.facts import facts_of
+
 _PARTS = ("model_config", "cache_config", "parallel_config", "scheduler_config", "device_config")
 
 
@@ -21,7 +23,15 @@ def is_outermost(configs: Any) -> bool:
     """False for the configs of a model within a model, such as LLaVA's language model."""
     model = configs.model_config
     # That copy is deep, and then gets another `hf_config`.
-    return vars(model).setdefault("hijack_outermost", model.hf_config) is model.hf_config
+    facts = facts_of(model)
+    facts.hf_config = facts.hf_config or model.hf_config
+    return facts.hf_config is model.hf_config
+
+
+def models_of(engine: Any) -> list[Any]:
+    """The configs of the engine's model, and of its draft model if that is another."""
+    draft = getattr(engine.speculative_config, "draft_model_config", None)
+    return list(dict.fromkeys(filter(None, (engine.model_config, draft))))
 
 
 def given_to(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

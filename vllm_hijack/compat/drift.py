@@ -1,17 +1,22 @@
-"""What the layer takes for granted of vLLM, checked against one release's source files."""
+"""What vllm_hijack takes for granted of vLLM, checked against one release's source files."""
 
 from __future__ import annotations
 
 import ast
+import inspect
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 from vllm_hijack.core.plan import check
 from vllm_hijack.core.record import Patch
-from vllm_hijack.core.source import Sources
+from vllm_hijack.core.source import Definition, Sources, bindings, is_fingerprint
 
 _OWN = Path(__file__).parents[1]
+#: A file, a class in it, and the dotted names of its bases.
+_Subclass = tuple[Path, ast.ClassDef, list[str]]
 
 
 def misfits(patches: Iterable[Patch], release: str, sources: Sources) -> Iterator[str]:
@@ -19,14 +24,17 @@ def misfits(patches: Iterable[Patch], release: str, sources: Sources) -> Iterato
     for patch in patches:
         if patch.excuse(release):
             continue
-        for place in patch.on(release).places:
-            decision = check(replace(patch, places=(place,)), sources)
-            if decision.mismatch:
-                yield f"{patch.id}: {decision.reason}"
+        for hook in patch.on(release).hooks:
+            # On a fork, a replacement may go by the signature. Here any change of code counts.
+            expect = tuple(filter(is_fingerprint, hook.expect)) or hook.expect
+            for place, wish in product(hook.places, dict.fromkeys((hook.expect, expect))):
+                one = replace(hook, places=(place,), expect=wish)
+                if (decision := check(replace(patch, hooks=[one]), sources)).mismatch:
+                    yield f"{patch.id}: {decision.reason}"
 
 
 def lost_imports(sources: Sources, package: Path = _OWN) -> Iterator[str]:
-    """Each name that the layer imports from vLLM and this release lacks.
+    """Each name that vllm_hijack imports from vLLM and this release lacks.
 
     `compat` is exempt: it is the one place that may import what only some releases have.
     """
@@ -38,6 +46,72 @@ def lost_imports(sources: Sources, package: Path = _OWN) -> Iterator[str]:
                 for name in (f"{node.module}.{alias.name}" for alias in node.names):
                     if not _exists(name, sources):
                         yield f"{path.relative_to(package.parent)}:{node.lineno} imports {name}"
+
+
+def lost_overrides(patches: Iterable[Patch], sources: Sources, supported: Sources) -> Iterator[str]:
+    """Each method of our classes that overrides one in `supported`, and doesn't fit `sources`."""
+    for path, node, bases in _subclasses(patches, supported):
+        for method in node.body:
+            if not isinstance(method, (ast.FunctionDef, ast.AsyncFunctionDef)):
+                continue
+            if not (known := _inherited(method.name, bases, supported)):
+                continue
+            ours = Definition("", (), path, (method,))
+            said = f"{ours.place} {node.name}.{method.name} overrides {known.attributes[0]}'s"
+            if not (found := _inherited(method.name, bases, sources)):
+                yield f"{said}, which is gone"
+            elif found.signature not in (known.signature, ours.signature):
+                yield f"{said}, whose signature is now {found.signature!r} ({found.place})"
+
+
+def _subclasses(patches: Iterable[Patch], sources: Sources) -> Iterator[_Subclass]:
+    for path in sorted(_OWN.rglob("*.py")):
+        for node in ast.walk(sources.parse(path)):
+            if isinstance(node, ast.ClassDef):
+                yield path, node, _bases(node, path, sources)
+    # A patch may subclass its target, as `class X(Mixin, original)`.
+    for hook in (hook for patch in patches for hook in patch.hooks):
+        path = Path(inspect.getfile(hook.function))
+        for function in bindings(sources.parse(path).body, hook.function.__name__):
+            for node in (own for own in ast.walk(function) if isinstance(own, ast.ClassDef)):
+                yield path, node, list(hook.targets)
+                for mixin in _bases(node, path, sources):
+                    for own in _lineage([mixin], sources):
+                        yield own.path, own.nodes[0], list(hook.targets)  # type: ignore[misc]
+
+
+def _inherited(name: str, bases: list[str], sources: Sources) -> Definition | None:
+    for own in _lineage(bases, sources):
+        if own.module.startswith("vllm."):
+            with suppress(LookupError):
+                return sources.find(".".join((own.module, *own.attributes, name)))
+    return None
+
+
+def _lineage(names: list[str], sources: Sources) -> Iterator[Definition]:
+    """The classes of vLLM's and of ours that have these names, each followed by its ancestors."""
+    for name in (name for name in names if name.startswith("vllm")):
+        try:
+            own = sources.find(name)
+        except LookupError:  # its module may only import it
+            _, path, rest = sources.locate(name)
+            yield from _lineage([_imports(path, sources).get(".".join(rest), "")], sources)
+            continue
+        if isinstance(node := own.nodes[0], ast.ClassDef):
+            yield own
+            yield from _lineage(_bases(node, own.path, sources, own.module), sources)
+
+
+def _bases(node: ast.ClassDef, path: Path, sources: Sources, module: str = "") -> list[str]:
+    module = module or ".".join(path.with_suffix("").parts[len(_OWN.parts) - 1 :])
+    written = (ast.unparse(base).partition("[")[0].partition(".") for base in node.bases)
+    imports = _imports(path, sources)
+    return [imports.get(first, f"{module}.{first}") + dot + rest for first, dot, rest in written]
+
+
+def _imports(path: Path, sources: Sources) -> dict[str, str]:
+    found = (node for node in ast.walk(sources.parse(path)) if isinstance(node, ast.ImportFrom))
+    return {a.asname or a.name: f"{node.module}.{a.name}" for node in found for a in node.names}
 
 
 def _exists(name: str, sources: Sources) -> bool:

@@ -1,13 +1,5 @@
 """Targets that several patches share and that moved between releases."""
 
-#: Runs when all of an engine's configs have been made. `compat.configs.is_whole` tells that call
-#: from the others that 0.6.4 makes.
-ENGINE_CONFIG_MADE = {
-    "0.6.2": "vllm.config.EngineConfig.__post_init__",
-    "0.6.4": "vllm.config.VllmConfig.__post_init__",
-}
-#: For `releases=`.
-SINCE_063 = ("0.6.3", "0.6.4")
 _V2 = "vllm.core.block_manager_v2.BlockSpaceManagerV2"
 _ONLY = "vllm.core.block_manager.SelfAttnBlockSpaceManager"
 

@@ -11,7 +11,7 @@ from typing import Any, Callable
 
 import wrapt
 
-from vllm_hijack.core.record import Patch
+from vllm_hijack.core.record import Function, Hook, Patch
 
 _ABSENT = object()
 # Equal values of these types are often one object, so identity doesn't show an import.
@@ -19,18 +19,19 @@ _SHARED = (type(None), bool, int, float, str, bytes, tuple, frozenset)
 
 
 class Binding:
-    """One attribute of a module or a class, and the patches on it, innermost first.
+    """One attribute of a module or a class, and the hooks on it, innermost first.
 
     Making a binding changes nothing, so a module's bindings can all be made before any is set.
     """
 
-    def __init__(self, owner: Any, name: str, patches: Sequence[Patch]) -> None:
-        self.owner, self.name, self.patches = owner, name, patches
+    def __init__(self, owner: Any, name: str, hooks: Sequence[tuple[Patch, Hook]]) -> None:
+        self.owner, self.name, self.patches = owner, name, [patch for patch, _ in hooks]
         self.enabled = False
         self.original = vars(owner).get(name, _ABSENT)
         self.patched = inspect.getattr_static(owner, name)
-        for patch in patches:
-            self.patched = self._build(self.patched, patch)
+        # Patches may share a function, as the steps of one stage of the start do. It runs once.
+        for function, patch in {hook.function: patch for patch, hook in hooks}.items():
+            self.patched = self._build(self.patched, patch, function)
         if isinstance(self.patched, functools.cached_property):
             self.patched.__set_name__(owner, name)
 
@@ -60,22 +61,31 @@ class Binding:
         else:
             setattr(self.owner, self.name, self.original)
 
-    def _build(self, current: Any, patch: Patch) -> Any:
+    def _build(self, current: Any, patch: Patch, function: Function) -> Any:
         # A proxy around a property is never called, so the getter is patched instead.
         if isinstance(current, property):
-            return current.getter(self._build_getter(current.fget, patch))
+            return current.getter(self._build_getter(current.fget, patch, function))
         if isinstance(current, functools.cached_property):
-            return functools.cached_property(self._build_getter(current.func, patch))
-        if patch.how == "wrap":
-            if not callable(current) and not isinstance(current, (staticmethod, classmethod)):
-                raise TypeError(f"{self.name} is not callable, so use how='decorate'")
-            return wrapt.FunctionWrapper(current, patch.function, lambda: self.enabled)
+            return functools.cached_property(self._build_getter(current.func, patch, function))
         if isinstance(current, (staticmethod, classmethod)):
-            return current.__class__(self._build(current.__func__, patch))
-        return _named_as(current, patch.function(current))
+            if patch.direct or patch.how != "wrap":
+                return current.__class__(self._build(current.__func__, patch, function))
+        elif not callable(current) and (patch.direct or patch.how == "wrap"):
+            raise TypeError(f"{self.name} is not callable, so use patch(how='decorate')")
 
-    def _build_getter(self, getter: Any, patch: Patch) -> Callable[[Any], Any]:
-        built = self._build(getter, patch)
+        def proxied(_: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+            return function(current, *(() if instance is None else (instance,)), *args, **kwargs)
+
+        def plain(*args: Any, **kwargs: Any) -> Any:
+            return function(current, *args, **kwargs)
+
+        if patch.how == "wrap":
+            wrapper = proxied if patch.direct else function
+            return wrapt.FunctionWrapper(current, wrapper, lambda: self.enabled)
+        return _named_as(current, plain if patch.direct else function(current))
+
+    def _build_getter(self, getter: Any, patch: Patch, function: Function) -> Callable[[Any], Any]:
+        built = self._build(getter, patch, function)
         if patch.how != "wrap":
             return built
         return functools.wraps(getter)(lambda instance: built.__get__(instance, type(instance))())

@@ -1,4 +1,4 @@
-"""The errors that the layer raises. Each message names the cause and the mend."""
+"""The errors that vllm_hijack raises. Each message names the cause and the fix."""
 
 from __future__ import annotations
 
@@ -24,6 +24,10 @@ class UnsupportedError(HijackError, ValueError):
     """A release, device, model or setting is refused. vLLM raises ValueError for its own."""
 
 
+class Failed(str):
+    """The `stop_reason` of a sequence that failed alone."""
+
+
 def shorten(text: object, limit: int = 60) -> str:
     """Quote what a user typed, at a length that fits in a message."""
     quoted = repr(text)
@@ -41,5 +45,8 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     from unicodedata import normalize
 
     options = sorted(choices)
-    nearest = difflib.get_close_matches(normalize("NFKC", word[:100]).lower(), options, n=1)
+    word = normalize("NFKC", word[:100]).lower()
+    nearest = [option for option in options if option.endswith(f".{word}")]
+    # A long list helps nobody, so there the nearest is given however far it is.
+    nearest += difflib.get_close_matches(word, options, 1, 0.6 if len(options) <= 32 else 0)
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(options)}."

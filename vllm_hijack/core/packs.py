@@ -37,7 +37,7 @@ class Packs:
             raise PatchError(
                 "it imports vLLM before it has declared its patches; import it in them"
             )
-        members = [*vars(pack).values(), *getattr(pack, "PATCHES", ())]
+        members = _members(pack)
         patches = list(dict.fromkeys(m for m in members if isinstance(m, Patch)))
         for patch in patches:
             if patch.id in self.owners:
@@ -88,17 +88,18 @@ def load_packs() -> Packs:
         except Exception as error:
             raise PatchError(
                 f"The pack {name} can't be loaded: {type(error).__name__}: {error}. "
-                "Mend or uninstall it."
+                "Fix or uninstall it."
             ) from error
     return packs
 
 
 def patches_in(package: str) -> list[Patch]:
     """Import every module beneath `package`, and return the patches that they declare."""
-    path = importlib.import_module(package).__path__
-    return [
-        member
-        for module in pkgutil.walk_packages(path, f"{package}.")
-        for member in vars(importlib.import_module(module.name)).values()
-        if isinstance(member, Patch)
-    ]
+    found = pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}.")
+    members = (own for module in found for own in _members(importlib.import_module(module.name)))
+    return list(dict.fromkeys(member for member in members if isinstance(member, Patch)))
+
+
+def _members(module: ModuleType) -> list[object]:
+    # The list goes first, since patches stack in the order in which they are found.
+    return [*getattr(module, "PATCHES", ()), *vars(module).values()]

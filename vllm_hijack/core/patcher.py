@@ -15,7 +15,7 @@ from vllm_hijack.core.errors import PatchError
 from vllm_hijack.core.finder import Loader
 from vllm_hijack.core.log import logger
 from vllm_hijack.core.plan import Decision, Plan
-from vllm_hijack.core.record import Patch
+from vllm_hijack.core.record import Hook, Patch
 from vllm_hijack.core.script import code_with_hook
 from vllm_hijack.core.source import Definition
 
@@ -73,18 +73,16 @@ class Patcher:
         self.plan = plan
         self._on_failure = on_failure
         self._patched: list[_PatchedModule] = []
-        self._work: dict[str, list[tuple[Patch, Definition]]] = defaultdict(list)
-        # Innermost first. Proxies go last: under a plain function, one is never bound to `self`.
-        order = ("replace", "decorate", "wrap")
-        for decision in sorted(plan.selected, key=lambda d: order.index(d.patch.how)):
-            for definition in decision.definitions:
-                self._work[definition.module].append((decision.patch, definition))
+        self._work: dict[str, list[tuple[Patch, Hook, Definition]]] = defaultdict(list)
+        for decision in plan.selected:
+            for hook, definition in decision.definitions:
+                self._work[definition.module].append((decision.patch, hook, definition))
 
     def catch_up(self) -> None:
         """Patch the modules that were imported before the layer was switched on."""
         loaded = [name for name in self._work if _has_run(name)]
         for name in loaded:
-            for patch, _ in self._work[name]:
+            for patch, *_ in self._work[name]:
                 if patch.early:
                     raise PatchError(
                         f"Patch {patch.id} comes too late: {name} is already imported. Import "
@@ -97,7 +95,7 @@ class Patcher:
         return name in self._work
 
     def script_code(self, name: str) -> CodeType | None:
-        return code_with_hook([d for _, d in self._work[name]]) if self.watches(name) else None
+        return code_with_hook([d for *_, d in self._work[name]]) if self.watches(name) else None
 
     def module_ran(self, name: str, namespace: dict[str, Any]) -> None:
         if not self.watches(name):
@@ -111,9 +109,9 @@ class Patcher:
         except Exception as error:
             for binding in module.bindings:
                 binding.unset()
-            ids = ", ".join(sorted({patch.id for patch, _ in self._work[name]}))
+            ids = ", ".join(sorted({patch.id for patch, *_ in self._work[name]}))
             failure = PatchError(
-                f"{name} could not be patched by {ids}: {type(error).__name__}: {error}. Mend "
+                f"{name} could not be patched by {ids}: {type(error).__name__}: {error}. Fix "
                 "that, or leave the patch out with VLLM_HIJACK_SKIP."
             )
             self._on_failure(failure)
@@ -125,12 +123,12 @@ class Patcher:
             self._patched.pop().switch(on=False)
 
     def status(self) -> list[PatchStatus]:
-        return [self._status(decision) for decision in self.plan.decisions]
+        return sorted(map(self._status, self.plan.decisions), key=lambda status: status.id)
 
     def _bind(self, module: _PatchedModule) -> None:
         root = _Globals(module.namespace)
-        places: dict[tuple[Any, str], list[tuple[Patch, str]]] = defaultdict(list)
-        for patch, definition in self._work[module.name]:
+        places: dict[tuple[Any, str], list[tuple[Patch, Hook, str]]] = defaultdict(list)
+        for patch, hook, definition in self._work[module.name]:
             *path, name = definition.attributes
             target = ".".join((module.name, *definition.attributes))
             owner: Any = functools.reduce(getattr, path, root)
@@ -143,14 +141,14 @@ class Patcher:
                 )
                 module.by_target[patch.id, target] = None
                 continue
-            if patch.how == "wrap" and isinstance(current, type):
+            if (patch.direct or patch.how == "wrap") and isinstance(current, type):
                 # A proxy in a class's place would break pickling of its instances.
                 owner, name = current, "__init__"
-            places[owner, name].append((patch, target))
+            places[owner, name].append((patch, hook, target))
         for (owner, name), users in places.items():
-            binding = Binding(owner, name, [patch for patch, _ in users])
+            binding = Binding(owner, name, [(patch, hook) for patch, hook, _ in users])
             module.bindings.append(binding)
-            module.by_target.update({(patch.id, target): binding for patch, target in users})
+            module.by_target.update({(patch.id, target): binding for patch, _, target in users})
 
     def _status(self, decision: Decision) -> PatchStatus:
         patch = decision.patch

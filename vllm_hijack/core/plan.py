@@ -1,15 +1,17 @@
-"""Decide which patches apply. The same inputs give the same plan in every process."""
+"""Decide which patches apply, and in what order. The same inputs always give the same plan."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 
+from vllm_hijack.core.capability import Capability
 from vllm_hijack.core.detect import is_installed
 from vllm_hijack.core.errors import PatchError, shorten, suggest
 from vllm_hijack.core.profile import Profile
-from vllm_hijack.core.record import Patch
-from vllm_hijack.core.source import Definition, Sources
+from vllm_hijack.core.record import Hook, Patch
+from vllm_hijack.core.source import Definition, Sources, fits, is_fingerprint
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,7 @@ class Decision:
     patch: Patch
     selected: bool
     reason: str
-    definitions: tuple[Definition, ...] = ()
+    definitions: tuple[tuple[Hook, Definition], ...] = ()
     #: The patch was wanted, but a target is not as it expects.
     mismatch: bool = False
 
@@ -29,6 +31,7 @@ class Plan:
     release: str
     profile: Profile
     skip: tuple[str, ...]
+    #: In the order in which patches of one target stack, innermost first.
     decisions: tuple[Decision, ...]
     #: Why the device is left to its vendor's code, if it is.
     left_to_vendor: str = ""
@@ -38,6 +41,10 @@ class Plan:
     @property
     def selected(self) -> list[Decision]:
         return [d for d in self.decisions if d.selected]
+
+    @cached_property
+    def ids(self) -> frozenset[str]:
+        return frozenset(d.patch.id for d in self.selected)
 
     @property
     def problems(self) -> list[str]:
@@ -61,22 +68,66 @@ class Plan:
 
 
 def make_plan(
-    patches: Sequence[Patch], release: str, profile: Profile, skip: Iterable[str] = ()
+    patches: Sequence[Patch],
+    release: str,
+    profile: Profile,
+    skip: Iterable[str] = (),
+    unusable: Mapping[Capability, str] | None = None,
 ) -> Plan:
-    skip = tuple(skip)
+    """`unusable` says why a capability that the profile has is of no use on this machine."""
+    skip, sources = tuple(skip), Sources()
     _check_names(patches, skip)
-    sources = Sources()
-    decisions = {}
-    for patch in sorted((p.on(release) for p in patches), key=lambda p: p.id):
-        excuse = _excuse(patch, release, profile, skip)
-        decisions[patch.id] = Decision(patch, False, excuse) if excuse else check(patch, sources)
-    for winner in [d.patch for d in decisions.values() if d.selected]:
-        for loser in winner.supersedes:
-            reason = f"superseded by {winner.id}"
-            decisions[loser] = replace(
-                decisions[loser], selected=False, mismatch=False, reason=reason
-            )
-    return Plan(release, profile, skip, tuple(decisions.values()))
+
+    def decide(patch: Patch) -> Decision:
+        if patch.id in skip or patch.group in skip:
+            return Decision(patch, False, "skipped by VLLM_HIJACK_SKIP")
+        lacking = ", ".join(need.name for need in patch.needs if not profile.supports(need))
+        excuses = [patch.excuse(release), lacking and f"profile {profile.name} lacks {lacking}"]
+        excuse = next(filter(None, [*excuses, *map((unusable or {}).get, patch.needs)]), None)
+        return Decision(patch, False, excuse) if excuse else check(patch, sources)
+
+    stacked = sorted(_ordered(patches, "outside"), key=_depth)
+    return Plan(release, profile, skip, related(decide(patch.on(release)) for patch in stacked))
+
+
+def related(decisions: Iterable[Decision]) -> tuple[Decision, ...]:
+    """Turn off the patches that lack one which they require, and then those superseded."""
+    by_id = {d.patch.id: d for d in decisions}
+    while True:
+        chosen = [d.patch for d in by_id.values() if d.selected]
+        winners = {loser: patch.id for patch in chosen for loser in patch.supersedes}
+        lacks = [(p, by_id[name]) for p in chosen for name in p.requires if name not in winners]
+        if not (lacks := [(patch, cause) for patch, cause in lacks if not cause.selected]):
+            break
+        for patch, cause in reversed(lacks):
+            reason = f"requires {cause.patch.id}, which is off: {cause.reason}"
+            by_id[patch.id] = Decision(patch, False, reason, mismatch=cause.mismatch)
+    for loser, winner in winners.items():
+        by_id[loser] = Decision(by_id[loser].patch, False, f"superseded by {winner}")
+    return tuple(by_id.values())
+
+
+def _depth(patch: Patch) -> int:
+    # A wrapt wrapper goes last: under a plain function, it would never be told its `instance`.
+    return 0 if patch.how == "replace" else 2 if patch.how == "wrap" and not patch.direct else 1
+
+
+def _ordered(patches: Sequence[Patch], relation: str) -> list[Patch]:
+    """The patches as they were declared, but each after those that it names in `relation`."""
+    by_id, done = {p.id: p for p in patches}, dict[str, Patch]()
+
+    def visit(*chain: str) -> None:
+        if chain[-1] in chain[:-1]:
+            circle = " > ".join(chain)
+            raise PatchError(f"Patches name each other in {relation}=: {circle}. Drop one claim.")
+        if chain[-1] not in done:
+            for name in getattr(by_id[chain[-1]], relation):
+                visit(*chain, name)
+            done[chain[-1]] = by_id[chain[-1]]
+
+    for name in by_id:
+        visit(name)
+    return list(done.values())
 
 
 def _check_names(patches: Sequence[Patch], skip: tuple[str, ...]) -> None:
@@ -89,58 +140,39 @@ def _check_names(patches: Sequence[Patch], skip: tuple[str, ...]) -> None:
                 f"{suggest(name, known)}"
             )
     for patch in patches:
-        for name in patch.supersedes:
+        for name in (*patch.requires, *patch.outside, *patch.supersedes):
             if name not in by_id:
                 raise PatchError(
-                    f"Patch {patch.id} supersedes {name!r}, which no pack has. "
-                    f"{suggest(name, by_id)}"
+                    f"Patch {patch.id} names {name!r}, which no pack has. {suggest(name, by_id)}"
                 )
-
-    def walk(chain: list[str]) -> None:
-        for name in by_id[chain[-1]].supersedes:
-            if name in chain:
-                circle = " > ".join([*chain, name])
-                raise PatchError(f"Patches supersede each other: {circle}. Drop one such claim.")
-            walk([*chain, name])
-
-    for name in by_id:
-        walk([name])
-
-
-def _excuse(patch: Patch, release: str, profile: Profile, skip: tuple[str, ...]) -> str | None:
-    """Why the patch is not wanted, whatever its targets look like."""
-    if patch.id in skip or patch.group in skip:
-        return "skipped by VLLM_HIJACK_SKIP"
-    if excuse := patch.excuse(release):
-        return excuse
-    lacking = [need.name for need in patch.needs if not profile.supports(need)]
-    return f"profile {profile.name} lacks {', '.join(lacking)}" if lacking else None
+            if name in patch.outside and _depth(by_id[name]) > _depth(patch):
+                raise PatchError(
+                    f"Patch {patch.id} can't stand outside {name}: a replacement is innermost, and "
+                    "a wrapper of (wrapped, instance, args, kwargs) outermost. Change its form."
+                )
+    _ordered(patches, "supersedes")
 
 
 def check(patch: Patch, sources: Sources) -> Decision:
     """Whether each target is as the patch expects."""
     definitions = []
-    for target in patch.targets:
+    for hook, target in [(own, name) for own in patch.hooks for name in own.targets]:
         try:
             definition = sources.find(target)
         except LookupError as error:
-            # An optional package that is absent has nothing to mend.
+            # An optional package that is absent has nothing to fix.
             wanted = patch.required or is_installed(target)
             return Decision(patch, False, str(error), mismatch=wanted)
-        kind = "fingerprint" if patch.how == "replace" else "signature"
+        # With no `expect`, a replacement is told the fingerprint that it is to name.
+        by_code = patch.how == "replace" and all(not e or is_fingerprint(e) for e in hook.expect)
+        kind = "fingerprint" if by_code else "signature"
         found = getattr(definition, kind)
-        if not any(_fits(found, expected) for expected in patch.expect):
+        if not any(fits(found, expected) for expected in hook.expect):
+            wishes = (repr(e) for e in hook.expect if by_code or not is_fingerprint(e))
             reason = (
-                f"{target} has {kind} {found!r} where the patch expects "
-                f"{' or '.join(map(repr, patch.expect))} ({definition.place})"
+                f"{target} has {kind} {found!r} where the patch expects {' or '.join(wishes)} "
+                f"({definition.place})"
             )
             return Decision(patch, False, reason, mismatch=True)
-        definitions.append(definition)
+        definitions.append((hook, definition))
     return Decision(patch, True, patch.summary, tuple(definitions))
-
-
-def _fits(found: str, expected: str) -> bool:
-    found, expected = found.replace(" ", ""), expected.replace(" ", "")
-    if found and expected.endswith("...)"):
-        return f"{found[:-1]},".startswith(expected[: -len("...)")])
-    return found == expected

@@ -6,50 +6,97 @@ import inspect
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Callable, Literal, Union, get_args
 
 from packaging.version import InvalidVersion, Version
 
 from vllm_hijack.core.capability import Capability
 from vllm_hijack.core.errors import PatchError, suggest
+from vllm_hijack.core.source import signatures_taken_by
 
 How = Literal["wrap", "decorate", "replace"]
 #: A dotted name, or the name from each release on. An empty name means that it is gone.
 Target = Union[str, Mapping[str, str]]
+Names = Union[str, Iterable[str]]
+Function = Callable[..., Any]
 
 
 @dataclass(frozen=True)
+class Hook:
+    """One function of a patch, and the targets that it is put on."""
+
+    #: For each target, pairs of a first release and the name from then on, oldest first.
+    places: tuple[tuple[tuple[str, str], ...], ...]
+    function: Function
+    expect: tuple[str, ...]
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        return tuple(name for place in self.places for _, name in place if name)
+
+    def on(self, release: str) -> Hook:
+        reached = ([p for p in place if Version(p[0]) <= Version(release)] for place in self.places)
+        return replace(self, places=tuple(tuple(place[-1:]) for place in reached))
+
+
+@dataclass(frozen=True, eq=False)
 class Patch:
     """Made by `patch`, which describes the fields."""
 
     id: str
-    #: For each target, pairs of a first release and the name from then on, oldest first.
-    places: tuple[tuple[tuple[str, str], ...], ...]
-    function: Callable[..., Any]
+    hooks: list[Hook]
     reason: str
     how: How
-    expect: tuple[str, ...]
+    direct: bool
     releases: tuple[str, ...]
+    since: str | None
+    fixed_in: str | None
     needs: tuple[Capability, ...]
+    requires: tuple[str, ...]
+    outside: tuple[str, ...]
+    supersedes: tuple[str, ...]
     required: bool
     early: bool
-    fixed_in: str | None
-    supersedes: tuple[str, ...]
     clears: tuple[str, ...]
+
+    def also(
+        self, target: Target | Iterable[Target], *, expect: Names = ""
+    ) -> Callable[[Function], Function]:
+        """Give the patch another function, of the same form, for a target with another job."""
+
+        def declare(function: Function) -> Function:
+            places = tuple(_place(self.id, one) for one in _several(target))
+            derived = signatures_taken_by(function) if self.direct and not expect else None
+            self.hooks.append(Hook(places, function, derived or _several(expect)))
+            if problem := _problem(self):
+                raise PatchError(f"Patch {self.id!r}: {problem}")
+            return function
+
+        return declare
 
     @property
     def targets(self) -> tuple[str, ...]:
         """Every dotted name that is patched, on one release or another."""
-        return tuple(dict.fromkeys(name for place in self.places for _, name in place if name))
+        return tuple(dict.fromkeys(name for hook in self.hooks for name in hook.targets))
+
+    @property
+    def function(self) -> Function:
+        return self.hooks[0].function
+
+    @property
+    def expect(self) -> tuple[str, ...]:
+        return tuple(text for hook in self.hooks for text in hook.expect)
 
     def on(self, release: str) -> Patch:
         """The record with only the targets of this release."""
-        reached = ([p for p in place if Version(p[0]) <= Version(release)] for place in self.places)
-        return replace(self, places=tuple(tuple(place[-1:]) for place in reached))
+        return replace(self, hooks=[hook.on(release) for hook in self.hooks])
 
     def excuse(self, release: str) -> str | None:
         """Why the patch is not for this release, if it is not."""
         version = Version(release)
+        if self.since and version < Version(self.since):
+            return f"for vLLM {self.since} and later"
         if self.fixed_in and version >= Version(self.fixed_in):
             return f"needless since vLLM {self.fixed_in}"
         # Naming a release names its post-releases too.
@@ -73,60 +120,73 @@ def patch(
     target: Target | Iterable[Target],
     *,
     how: How = "wrap",
-    expect: str | Iterable[str] = "",
-    releases: str | Iterable[str] = (),
+    direct: bool = False,
+    reason: str = "",
+    expect: Names = "",
+    releases: Names = (),
+    since: str | None = None,
+    fixed_in: str | None = None,
     needs: Capability | Iterable[Capability] = (),
+    requires: Names = (),
+    outside: Names = (),
+    supersedes: Names = (),
     required: bool = False,
     early: bool = False,
-    fixed_in: str | None = None,
-    supersedes: str | Iterable[str] = (),
-    clears: str | Iterable[str] = (),
-) -> Callable[[Callable[..., Any]], Patch]:
-    """Declare a patch. The decorated function's docstring is its reason.
-
-    Declaring changes nothing: a patch takes effect when a pack holds it and the plan selects it.
+    clears: Names = (),
+) -> Callable[[Function], Patch]:
+    """Declare a patch. It takes effect when a pack holds it and the plan selects it.
 
     Args:
         id: A stable `group.name`.
-        target: The dotted name of what is patched, where it is defined. With several, the plan
-            selects the patch for all of them or for none. One that moved is a mapping from a
-            release to its name from then on: `{"0.6.2": "vllm.a.f", "0.6.4": "vllm.b.f"}`.
-        how: `wrap` takes a wrapt wrapper, `(wrapped, instance, args, kwargs)`. `decorate` and
-            `replace` take a function from the original to what stands in its place, with no
-            proxy between. Only one patch may `replace` a target.
-        expect: The signature of the target, or for `replace` its fingerprint. Any one of
-            several may match. A closing `...)` in a signature accepts further parameters.
-        releases: The vLLM releases that the patch is for. The default is every supported one.
+        target: The dotted name of what is patched, where it is defined. The plan selects a patch
+            for all of its targets or for none. One that moved is a mapping from a release to its
+            name from then on: `{"0.6.2": "vllm.a.f", "0.6.4": "vllm.b.f"}`.
+        how: `wrap` puts a wrapt proxy on the target, and takes `(wrapped, instance, args, kwargs)`.
+            `decorate` and `replace` take the original and return what stands in its place. Code
+            that may never call the original must `replace` it, and only one patch can.
+        direct: Whatever `how` is, the function takes the original and then the target's own
+            parameters, `self` included. `around` is this.
+        reason: Why the patch exists. The default is the function's docstring.
+        expect: The target's signature or fingerprint; any one of several may match. A closing
+            `...)` accepts further parameters. A `direct` function's own signature is the default.
+        releases: The only vLLM releases that the patch is for.
+        since: The first release that it is for.
+        fixed_in: The release from which it is needless.
         needs: Capabilities that the profile must have.
+        requires: Ids of patches without which this one is off. One that supersedes them will do.
+        outside: Ids of patches that this one surrounds, where they share a target.
+        supersedes: Ids of patches that give way when this one is selected.
         required: A target that is not as expected stops the start. Otherwise the patch steps aside.
         early: The patch must be in place before anything uses the target's module.
-        fixed_in: The vLLM release from which the patch is needless.
-        supersedes: Ids of patches that give way when this one is selected.
         clears: Dotted names of caches that hold results of the target.
     """
 
-    def declare(function: Callable[..., Any]) -> Patch:
+    def declare(function: Function) -> Patch:
         record = Patch(
             id=id,
-            places=tuple(_place(id, one) for one in _several(target)),
-            function=function,
-            reason=inspect.getdoc(function) or "",
+            hooks=[],
+            reason=inspect.cleandoc(reason) or inspect.getdoc(function) or "",
             how=how,
-            expect=_several(expect),
+            direct=direct,
             releases=_several(releases),
+            since=since,
+            fixed_in=fixed_in,
             needs=_several(needs),
+            requires=_several(requires),
+            outside=_several(outside),
+            supersedes=_several(supersedes),
             required=required,
             early=early,
-            fixed_in=fixed_in,
-            supersedes=_several(supersedes),
             clears=_several(clears),
         )
-        problem = _problem(record)
-        if problem:
-            raise PatchError(f"Patch {id!r}: {problem}")
+        record.also(target, expect=expect)(function)
         return record
 
     return declare
+
+
+#: Declare a patch whose function takes `(original, *the target's own parameters)`.
+around = partial(patch, direct=True)
 
 
 def _several(value: Any) -> tuple[Any, ...]:
@@ -153,25 +213,26 @@ def _is_release(text: str) -> bool:
 
 
 def _problem(record: Patch) -> str | None:
+    hook = record.hooks[-1]
     if not re.fullmatch(r"[a-z][a-z0-9_]*(\.[a-z0-9_]+)+", record.id):
         return "write the id in lower case as group.name, such as 'attention.packed_qkv'."
     if record.how not in get_args(How):
         return f"unknown how={record.how!r}. {suggest(record.how, get_args(How))}"
-    if not record.targets:
+    if not hook.targets:
         return "name at least one target."
-    for name in record.targets + record.clears:
+    for name in hook.targets + record.clears:
         if not (isinstance(name, str) and re.fullmatch(r"\w+(\.\w+)+", name)):
             return f"{name!r} is not a dotted name, such as 'vllm.utils.get_ip'."
     if not all(isinstance(need, Capability) for need in record.needs):
         return "needs takes Capability objects, such as Capability.LORA."
-    for release in filter(None, (*record.releases, record.fixed_in)):
+    for release in filter(None, (*record.releases, record.since, record.fixed_in)):
         if not _is_release(release):
-            return f"{release!r} is not a release, such as '0.6.2'."
-    parameters = (
-        ("wrapped", "instance", "args", "kwargs") if record.how == "wrap" else ("original",)
-    )
+            return f"{release!r} is not a release, such as '0.6.2'. For a range, use since=."
+    wrapper = record.how == "wrap" and not record.direct
+    parameters = ("wrapped", "instance", "args", "kwargs") if wrapper else ("original",)
     try:
-        inspect.signature(record.function).bind(*parameters)
+        signature = inspect.signature(hook.function)
+        (signature.bind_partial if record.direct else signature.bind)(*parameters)
     except TypeError:
         return f"with how={record.how!r} the function takes ({', '.join(parameters)})."
     # `python -OO` strips every docstring, this module's among them.

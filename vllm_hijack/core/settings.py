@@ -1,4 +1,4 @@
-"""The environment variables that steer the layer."""
+"""Every environment variable that steers vllm_hijack, and how each is read."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,14 @@ PROFILE = "VLLM_HIJACK_PROFILE"
 SKIP = "VLLM_HIJACK_SKIP"
 STRICT = "VLLM_HIJACK_STRICT"
 GENERATION_CONFIG = "VLLM_HIJACK_GENERATION_CONFIG"
+GUIDE_SECONDS = "VLLM_HIJACK_GUIDE_SECONDS"
+ROUTE = "VLLM_HIJACK_ROUTE"
+ISA = "VLLM_HIJACK_ISA"
+CONTEXT_BUCKETS = "VLLM_HIJACK_CONTEXT_BUCKETS"
+BATCH_BUCKETS = "VLLM_HIJACK_BATCH_BUCKETS"
+#: These two are vLLM's own.
+CACHE_SPACE = "VLLM_CPU_KVCACHE_SPACE"
+STEP_SECONDS = "VLLM_ENGINE_ITERATION_TIMEOUT_S"
 #: Internal: a driver's whole profile as JSON, for workers that may not have its file.
 HANDOVER = "VLLM_HIJACK_HANDOVER"
 _LONGEST = 1024
@@ -45,6 +53,24 @@ def is_on(switch: str) -> bool:
     if value not in ("", "0", "false", "no", "off", "1", "true", "yes", "on"):
         raise HijackError(f"{switch} must be 1 or 0, not {shorten(value)}.")
     return value in ("1", "true", "yes", "on")
+
+
+def one_of(variable: str, *words: str) -> str:
+    """Which of the words the variable holds. Unset, it holds the first."""
+    value = _unquoted(os.environ.get(variable, "")).lower() or words[0]
+    if value not in words:
+        choices = f"{', '.join(words[:-1])} or {words[-1]}"
+        raise UnsupportedError(f"{variable} must be {choices}, not {shorten(value)}.")
+    return value
+
+
+def number(variable: str, unit: str) -> float:
+    """The variable's amount, such as 4 or 0.5. Unset, it is 0, which asks for the default."""
+    text = _unquoted(os.environ.get(variable, "")) or "0"
+    with suppress(ValueError):
+        if 0 <= float(text) < 1e18:
+            return float(text)
+    raise UnsupportedError(f"{variable} must be a number of {unit}, not {shorten(text)}.")
 
 
 def sizes(variable: str) -> list[int]:

@@ -5,9 +5,12 @@ from __future__ import annotations
 import ast
 import hashlib
 import importlib.util
+import inspect
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Callable
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 # What doesn't change behaviour, or isn't there on every Python version.
@@ -30,9 +33,7 @@ class Definition:
     @property
     def function(self) -> ast.FunctionDef | ast.AsyncFunctionDef | None:
         """The `def` that a call reaches: a class's constructor, or a property's getter."""
-        nodes, last = self.nodes, self.nodes[-1]
-        if isinstance(last, ast.ClassDef):
-            nodes = tuple(bindings(last.body, "__init__"))
+        nodes = tuple(bindings(_class_body(self.nodes), "__init__")) or self.nodes
         functions = [n for n in nodes if isinstance(n, _FUNCTIONS) and not _is_accessor(n)]
         return functions[-1] if functions else None
 
@@ -73,7 +74,7 @@ class Sources:
             nodes = tuple(bindings(body, name))
             if not nodes:
                 raise LookupError(f"{path} does not define {'.'.join(attributes)}")
-            body = nodes[-1].body if isinstance(nodes[-1], ast.ClassDef) else []
+            body = _class_body(nodes)
         return Definition(module, tuple(attributes), path, nodes)
 
     def locate(self, name: str, keep: int = 0) -> tuple[str, Path, list[str]]:
@@ -92,6 +93,28 @@ class Sources:
             except (OSError, SyntaxError, ValueError) as error:
                 raise LookupError(f"{path} can't be read: {error}") from error
         return self._trees[path]
+
+
+def is_fingerprint(expected: str) -> bool:
+    return bool(re.fullmatch(r"\w+", expected))
+
+
+def fits(found: str, expected: str) -> bool:
+    found, expected = found.replace(" ", ""), expected.replace(" ", "")
+    if found and expected.endswith("...)"):
+        return f"{found[:-1]},".startswith(expected[: -len("...)")])
+    return found == expected
+
+
+def signatures_taken_by(function: Callable[..., Any]) -> tuple[str, ...]:
+    """The signatures of the targets that a function of `(original, ...)` can stand in for."""
+    own = list(inspect.signature(function).parameters.values())[1:]
+    named = [inspect.Parameter(p.name, p.kind) for p in own if not str(p).startswith("*")]
+    text = str(inspect.Signature(named))
+    if len(named) < len(own):
+        text = f"{text[:-1]}{', ' * bool(named)}...)"
+    # A plain function may hand on a coroutine that the original returns.
+    return (f"async {text}",) if inspect.iscoroutinefunction(function) else (text, f"async {text}")
 
 
 def package_file(package: str) -> Path:
@@ -121,6 +144,11 @@ def bindings(body: list[ast.stmt], name: str) -> Iterator[ast.stmt]:
         else:
             for block in ("body", "handlers", "orelse", "finalbody"):
                 yield from bindings(getattr(node, block, []), name)
+
+
+def _class_body(nodes: tuple[ast.stmt, ...]) -> list[ast.stmt]:
+    """That of the last `class` statement, even if the name may be rebound, as under an `if`."""
+    return next((node.body for node in reversed(nodes) if isinstance(node, ast.ClassDef)), [])
 
 
 def _submodule(path: Path, name: str) -> Path | None:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Callable
 
-from vllm_hijack.core.plan import Decision, Plan
+from vllm_hijack.core.plan import Decision, Plan, related
 from vllm_hijack.core.profile import Profile
 from vllm_hijack.core.source import Sources, package_file
 
@@ -41,7 +41,7 @@ def plan_beside(
         else d
         for d in plan.decisions
     )
-    return replace(plan, decisions=tuple(decisions))
+    return replace(plan, decisions=related(decisions))
 
 
 def _signs_of_fork(plan: Plan) -> Iterator[str]:

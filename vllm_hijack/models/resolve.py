@@ -7,29 +7,27 @@ vLLM's registry. So two models in one process can't see each other's classes.
 from __future__ import annotations
 
 import inspect
-import os
 import pkgutil
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Callable, Literal
+from typing import Any, Callable
 
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL_LMS
 
-from vllm_hijack import layer
-from vllm_hijack.compat import configs, registry
+from vllm_hijack import families, layer
+from vllm_hijack.checkpoint import remote
+from vllm_hijack.compat import registry
 from vllm_hijack.core.capability import Capability
 from vllm_hijack.core.errors import PatchError, UnsupportedError, shorten
+from vllm_hijack.core.facts import Choice, Kind, facts_of
 from vllm_hijack.core.log import logger
-from vllm_hijack.models import native, remote
+from vllm_hijack.core.settings import ROUTE, one_of
+from vllm_hijack.models import native
 
 from vllm.model_executor.model_loader import utils as loader_utils
-
-Kind = Literal["pack", "vllm", "native", "model_type", "transformers", "remote"]
-ROUTE = "VLLM_HIJACK_ROUTE"
 
 WORDS: dict[Kind, str] = {
     "pack": "a pack's class",
@@ -40,27 +38,6 @@ WORDS: dict[Kind, str] = {
     "remote": "the Transformers backend, on the checkpoint's own code (auto_map)",
 }
 _routes: weakref.WeakKeyDictionary[Any, Route] = weakref.WeakKeyDictionary()
-
-
-@dataclass(frozen=True)
-class Choice:
-    """Which route a model takes. It is kept on the ModelConfig, and so reaches every worker."""
-
-    kind: Kind
-    architecture: str
-    #: A pack's class, as `module:name`.
-    target: str = ""
-
-    @property
-    def is_dense(self) -> bool:
-        """Whether the class is made of the native blocks."""
-        if self.target:
-            return hasattr(pkgutil.resolve_name(self.target), "spec_for")
-        return self.kind in ("native", "model_type") and self.architecture in native.ARCHITECTURES
-
-    @property
-    def on_backend(self) -> bool:
-        return self.kind in ("transformers", "remote")
 
 
 class Route:
@@ -78,6 +55,12 @@ class Route:
             return remote.model_class(self._model)
         return _from_transformers(self.architecture) if self.kind == "transformers" else None
 
+    @property
+    def pipelines(self) -> bool:
+        """Whether the class can run in stages, though vLLM's registry may not know it."""
+        own = self.kind == "pack" or facts_of(self._model).is_native
+        return own and hasattr(self.model_class, "make_empty_intermediate_tensors")
+
     @cached_property
     def model_class(self) -> type:
         if self._target:
@@ -85,7 +68,7 @@ class Route:
         if self.hf_class:
             from vllm_hijack.models import backend
 
-            return backend.adapt(self.hf_class, self._model.hf_config)
+            return backend.adapt(self.hf_class, self._model)
         if self.kind != "vllm" and not registry.knows([self.architecture]):
             return pkgutil.resolve_name(native.ARCHITECTURES[self.architecture])
         stock: Callable[..., Any] = inspect.unwrap(loader_utils.get_model_architecture)
@@ -101,18 +84,30 @@ def route_of(model_config: Any) -> Route:
 
 def choice_of(model_config: Any) -> Choice:
     # Tried again here, since a class may have been registered after the config was made.
-    return getattr(model_config, "hijack_choice", None) or _choose(model_config)
+    return facts_of(model_config).choice or _choose(model_config)
+
+
+def owner_of(hf_config: Any) -> Any:
+    """The ModelConfig that a class is being built for. vLLM hands it only the checkpoint's."""
+    return next((model for model in _routes if model.hf_config is hf_config), None)
+
+
+def stock_module(model_config: Any) -> str | None:
+    """The module of vLLM's that holds the model's class, or None if the class is someone else's."""
+    stock = route_of(model_config).kind in ("vllm", "model_type")
+    return registry.module_of(model_config) if stock else None
 
 
 def settle(model_config: Any) -> None:
-    """Choose the route while the ModelConfig is being made, and spell its config to match.
+    """Choose the route while the ModelConfig is being made, and change its config to match.
 
     vLLM's own questions about the model (multimodal, embedding, pipeline) then get right answers.
     """
     config = model_config.hf_config
     config.architectures = list(getattr(config, "architectures", None) or ())
+    _forced()  # a mistyped value is refused now, and not put off like the refusals below
     try:
-        choice = model_config.hijack_choice = _choose(model_config)
+        choice = facts_of(model_config).choice = _choose(model_config)
     except UnsupportedError:
         # It is said when an engine is configured, unless its executor needs no class.
         config.architectures = registry.Unregistered(config.architectures)
@@ -123,38 +118,12 @@ def settle(model_config: Any) -> None:
         # vLLM or the checkpoint may have brought a config class with other keys and defaults.
         wanted = _from_transformers(choice.architecture).config_class
         if not isinstance(config, wanted) and wanted.model_type == config.model_type:
-            with _refusing(f"transformers' {wanted.__name__} can't take this checkpoint's config"):
+            with refusing(f"transformers' {wanted.__name__} can't take this checkpoint's config"):
                 model_config.hf_config = wanted.from_dict(config.to_dict())
             model_config.hf_text_config = model_config.hf_config.get_text_config()
     registered = not (choice.on_backend or choice.target) and registry.knows([choice.architecture])
     names = [choice.architecture]
     model_config.hf_config.architectures = names if registered else registry.Unregistered(names)
-
-
-def configure(engine_config: Any) -> None:
-    """Say which route each of the engine's models takes, and let the route refuse the engine."""
-    draft = getattr(engine_config.speculative_config, "draft_model_config", None)
-    for model in dict.fromkeys(filter(None, (engine_config.model_config, draft))):
-        route = route_of(model)
-        logger.info("%s runs as %s, by %s", model.model, route.architecture, WORDS[route.kind])
-        if isinstance(model.hf_config.architectures, registry.Unregistered) and configs.switch(
-            "VLLM_USE_V1"
-        ):
-            raise UnsupportedError(
-                f"{route.architecture} runs by {WORDS[route.kind]}, which vLLM's experimental "
-                "engine can't use. Unset VLLM_USE_V1."
-            )
-        if route.hf_class:
-            from vllm_hijack.models import backend
-
-            if model is not engine_config.model_config:
-                raise UnsupportedError(
-                    f"The draft model {model.model} needs the Transformers backend, which can't "
-                    "draft. Choose a draft model that has a class of vLLM's, or use [ngram]."
-                )
-            with _refusing(f"{route.architecture} is not one language model"):
-                model.hf_config.get_text_config()
-            backend.configure(route.hf_class, engine_config)
 
 
 def _choose(model: Any) -> Choice:
@@ -165,8 +134,7 @@ def _choose(model: Any) -> Choice:
     plain = not has_code and (not names or any(map(_is_causal_lm, names)))
     typed = CAUSAL_LMS.get(model_type)
 
-    # vLLM's class for these has CUDA kernels only, and transformers' has PyTorch code.
-    needs_kernels = model_type in ("mamba", "falcon_mamba") and not (
+    needs_kernels = families.by_type(model_type).state_space and not (
         layer.active_profile().supports(Capability.STATE_SPACE)
     )
     if not _forced() and (choice := _from_pack(model, names or [typed] * plain)):
@@ -176,15 +144,15 @@ def _choose(model: Any) -> Choice:
             return Choice("vllm", next(name for name in names if registry.knows([name])))
         for name in names:
             if name in native.ARCHITECTURES:
-                return Choice("native", name)
+                return Choice("native", name, is_dense=True)
         if plain and (name := _own_class_for(model_type)):
-            return Choice("model_type", name)
+            return Choice("model_type", name, is_dense=name in native.ARCHITECTURES)
     if typed and (plain or typed in names):
         return Choice("transformers", typed)
     if has_code and model.trust_remote_code:
         return Choice("remote", remote.class_name(config))
 
-    mend = (
+    fix = (
         "Its own code can run it: if you trust that, pass trust_remote_code=True"
         if has_code
         else "If it is a causal language model, a newer transformers 4 may have it; else register "
@@ -193,7 +161,7 @@ def _choose(model: Any) -> Choice:
     raise UnsupportedError(
         f"Neither vLLM nor transformers {transformers.__version__} has a causal language model "
         f"for {model.model} (architectures {shorten(names)}, model_type {shorten(model_type)}). "
-        f"{mend}."
+        f"{fix}."
     )
 
 
@@ -206,20 +174,20 @@ def _from_pack(model: Any, names: list[str]) -> Choice | None:
         except Exception as error:  # no UnsupportedError, which `settle` would put off
             raise PatchError(
                 f"A pack's class {targets[name]} can't be loaded: {type(error).__name__}: {error}. "
-                "Mend or uninstall the pack."
+                "Fix or uninstall the pack."
             ) from error
         try:
             if hasattr(own, "spec_for"):
                 own.spec_for(model.hf_text_config, model.max_model_len)
         except (UnsupportedError, AttributeError, LookupError, TypeError) as error:
-            logger.warning("%s passes %s over: %s", targets[name], model.model, error)
+            logger.warning("%s was not written for %s: %s", targets[name], model.model, error)
         else:
-            return Choice("pack", name, targets[name])
+            return Choice("pack", name, targets[name], hasattr(own, "spec_for"))
     return None
 
 
 @contextmanager
-def _refusing(what: str) -> Iterator[None]:
+def refusing(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -227,16 +195,12 @@ def _refusing(what: str) -> Iterator[None]:
 
 
 def _from_transformers(architecture: str) -> Any:
-    with _refusing(f"transformers' {architecture} can't be imported beside vLLM"):
+    with refusing(f"transformers' {architecture} can't be imported beside vLLM"):
         return getattr(transformers, architecture)
 
 
 def _forced() -> bool:
-    value = os.environ.get(ROUTE, "").strip().lower()
-    if value not in ("", "auto", "transformers"):
-        # No UnsupportedError, which `settle` would put off.
-        raise ValueError(f"{ROUTE} must be auto or transformers, not {shorten(value)}.")
-    return value == "transformers"
+    return one_of(ROUTE, "auto", "transformers") == "transformers"
 
 
 def _is_causal_lm(name: str) -> bool:

@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from vllm_hijack import families
+
 # One quantised value may equal the mark by chance. So many in a row do not.
 _RUN = 16
 
@@ -19,14 +21,6 @@ _RUN = 16
 # that its method reads. One scale may stand for all the shards of a projection.
 _PAYLOAD = re.compile(r"(w13_|w2_)?(q?weight|weight_packed|scales)|bias|codes|codebooks|B|B_24|s")
 _SCALES = ("weight_scale", "input_scale")
-
-# By the module of a class of vLLM's: parameters that it computes, fetches itself or never reads.
-_OPTIONAL = {
-    **dict.fromkeys(("bert", "roberta"), r"\.position_ids$"),
-    "eagle": r"^model\.(lm_head|model\.norm|model\.layers\.0\.input_layernorm)\.",
-    "minicpmv": r"\.pos_embed$",
-    "qwen": r"\.pos_embed$",
-}
 
 _SHARDS = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
@@ -74,7 +68,7 @@ def absent_shards(parameter: str, tensors: Collection[str]) -> list[str]:
 
 def _required(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     package, _, family = type(model).__module__.rpartition(".")
-    optional = _OPTIONAL.get(family) if package == "vllm.model_executor.models" else None
+    optional = package == "vllm.model_executor.models" and families.by_module(family).unstored
     for name, parameter in model.named_parameters():
         if torch.nn.parameter.is_lazy(parameter) or (optional and re.search(optional, name)):
             continue  # GGUF's parameters have no shape before they are loaded

@@ -6,15 +6,15 @@ import inspect
 import re
 from typing import Any
 
-from vllm_hijack.models.backend.plan import plan_of
+from vllm_hijack import families
+from vllm_hijack.core.facts import facts_of
 
 
-def hide_from_vllm(config: Any) -> Any:
-    """Rename Gemma 2's window as later vLLM does. Seeing it, vLLM cuts the context to its size."""
+def hide_from_vllm(config: Any) -> None:
+    """Rename the window, as later vLLM does, where seeing it vLLM would cut the context."""
     text = getattr(config, "text_config", config)
-    if text.model_type == "gemma2" and text.sliding_window:
+    if families.by_type(text.model_type).hides_window and text.sliding_window:
         text.interleaved_sliding_window, text.sliding_window = text.sliding_window, None
-    return config
 
 
 def window_of(config: Any, layer: int) -> int | None:
@@ -22,28 +22,25 @@ def window_of(config: Any, layer: int) -> int | None:
     window = getattr(config, "interleaved_sliding_window", None) or _declared_window(config)
     if kinds := getattr(config, "layer_types", None):
         slides = kinds[layer] == "sliding_attention"
-    elif config.model_type == "gemma2":
-        slides = layer % 2 == 0
-    elif config.model_type in ("qwen2", "qwen2_vl"):
-        slides = layer >= config.max_window_layers
     else:
-        slides = True
+        rule = families.by_type(config.model_type).slides
+        slides = rule is None or rule(config, layer)
     return window if slides else None
 
 
-def set_windows(model: Any, config: Any) -> None:
+def set_windows(model: Any, model_config: Any) -> None:
     """Give each attention layer its window, unless the model's class gave it one."""
     from vllm.attention import Attention
 
     if hasattr(model, "spec_for"):  # a native class, whose layers without one are to have none
         return
-    if plan := plan_of(getattr(model, "config", None)):  # the backend read them from the masks
+    if plan := facts_of(model_config).backend:  # the backend read them from the masks
         for index, layer in enumerate(plan.layers):
             model.attention[index].impl.sliding_window = layer.window
         return
     for name, module in model.named_modules():
         if isinstance(module, Attention) and module.impl.sliding_window is None:
-            module.impl.sliding_window = window_of(config, layer_index(name))
+            module.impl.sliding_window = window_of(model_config.hf_text_config, layer_index(name))
 
 
 def layer_index(name: str) -> int:

@@ -1,6 +1,6 @@
 """Give transformers-neuronx a checkpoint that it reads rightly, or say why there is none.
 
-It reads the config from disk by itself, and passes over the keys and tensors that it doesn't know.
+It reads the config from disk by itself, and ignores the keys and tensors that it doesn't know.
 """
 
 from __future__ import annotations
@@ -14,9 +14,10 @@ from typing import Any
 
 import torch
 
-from vllm_hijack.core.errors import UnsupportedError, shorten, some
-from vllm_hijack.models import heads
-from vllm_hijack.models.native import rope_kind
+from vllm_hijack.checkpoint import heads
+from vllm_hijack.checkpoint.rope import rope_kind, scaling_of
+from vllm_hijack.checkpoint.tensors import Check
+from vllm_hijack.core.errors import shorten
 
 _MODEL_TYPES = {"LlamaForCausalLM": "llama", "MistralForCausalLM": "mistral"}
 _HEAD, _SPLIT = "lm_head.weight", "pytorch_model.bin"
@@ -27,7 +28,7 @@ def why_unfit(config: Any) -> str | None:
     kind = _model_type(config)
     if not kind:
         return f"it has {' and '.join(_MODEL_TYPES)} only, not {shorten(config.architectures)}"
-    settings = {**vars(config), "rope_scaling": rope_kind(getattr(config, "rope_scaling", None))}
+    settings = {**vars(config), "rope_scaling": rope_kind(scaling_of(config))}
     layer = "sliding_attention" if settings.get("sliding_window") else "full_attention"
     computed = {
         "head_dim": [config.hidden_size // config.num_attention_heads],
@@ -115,23 +116,6 @@ def _check_tensors(model: Any, stored: dict[str, Any], ties: bool) -> None:
     wanted, tied = tensor_shapes(model.hf_config), model.hf_config.tie_word_embeddings
     if ties and "norm.weight" in stored:  # saved from the decoder alone
         stored = {name if name == _HEAD else f"model.{name}": s for name, s in stored.items()}
-    missing = [
-        name for name in wanted if name not in stored and not (name == _HEAD and tied and ties)
-    ]
-    spare = [name for name in stored if name not in wanted and ".rotary_emb." not in name]
-    unlike = [
-        n for n, shape in stored.items() if n in wanted and shape not in (None, list(wanted[n]))
-    ]
-    for names, problem in (
-        (missing, "lacks {}"),
-        (spare, "has {}, which transformers-neuronx would leave out"),
-        (unlike, "has {} in another shape than its config gives"),
-    ):
-        if names:
-            tie = (
-                "Save it as safetensors"
-                if tied
-                else "If that is the embedding, set tie_word_embeddings"
-            )
-            mend = tie if names == missing == [_HEAD] else "Check that config.json describes it"
-            raise UnsupportedError(f"{model.model} {problem.format(some(names))}. {mend}.")
+    check = Check("transformers-neuronx")
+    check.compare(stored, wanted, optional=[_HEAD] * (tied and ties))
+    check.finish("Save it as safetensors." if tied and check.missing == [_HEAD] else "")

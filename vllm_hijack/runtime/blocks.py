@@ -1,38 +1,63 @@
-"""Bookkeeping that vLLM's block managers lack. `stock` is the method that is surrounded."""
+"""Bookkeeping that vLLM's scheduler and block managers lack, as functions around their methods.
+
+Planning imports this file, so vLLM is imported only inside them.
+"""
 
 from __future__ import annotations
 
 from itertools import takewhile
 from typing import Any
 
-from vllm_hijack.runtime.serving.guard import Failed
-
-from vllm.core.interfaces import AllocStatus
-from vllm.sequence import SequenceStatus
-from vllm.utils import Device, cdiv
+from vllm_hijack.core.errors import Failed
 
 
-def can_swap_in(stock: Any, manager: Any, seq_group: Any, num_lookahead_slots: int) -> Any:
-    verdict = stock(manager, seq_group, num_lookahead_slots)
+def can_swap_in(original: Any, self: Any, seq_group: Any, num_lookahead_slots: int) -> Any:
+    """Swap a request in only if its next token fits too. v2 runs out of blocks in mid-step."""
+    from vllm.core.interfaces import AllocStatus
+    from vllm.sequence import SequenceStatus
+    from vllm.utils import cdiv
+
+    verdict = original(self, seq_group, num_lookahead_slots)
     if verdict is not AllocStatus.OK:
         return verdict
     # Forks that shared blocks come back with a copy each, unless prefix caching joins them again.
     sequences = seq_group.get_seqs(status=SequenceStatus.SWAPPED)
-    most = sum(cdiv(s.get_len() + num_lookahead_slots, manager.block_size) for s in sequences)
-    free, total = manager.get_num_free_gpu_blocks(), manager.num_total_gpu_blocks
+    most = sum(cdiv(s.get_len() + num_lookahead_slots, self.block_size) for s in sequences)
+    free, total = self.get_num_free_gpu_blocks(), self.num_total_gpu_blocks
     if most <= free:
         return verdict
     if free < total:
         return AllocStatus.LATER
-    return verdict if manager.enable_caching and len(sequences) > 1 else AllocStatus.NEVER
+    return verdict if self.enable_caching and len(sequences) > 1 else AllocStatus.NEVER
 
 
-def give_up(scheduler: Any, group: Any) -> Any:
+def preempt(original: Any, self: Any, seq_group: Any, *args: Any, **kwargs: Any) -> Any:
+    """Preempt each request in a way that vLLM can resume, whatever `preemption_mode` says.
+
+    It can't recompute a request of several sequences: an assertion ends the engine. So does a lack
+    of swap space. And it swaps a half-done prefill back in only for a step that fits all the rest,
+    which may never come.
+    """
+    mode, several = self.user_specified_preemption_mode, seq_group.num_seqs() > 1
+    swap = several or (mode == "swap" and not seq_group.is_prefill())
+    if swap and not self.block_manager.can_swap_out(seq_group):
+        if several:
+            return _give_up(self, seq_group)
+        swap = False
+    self.user_specified_preemption_mode = "swap" if swap else "recompute"
+    try:
+        return original(self, seq_group, *args, **kwargs)
+    finally:
+        self.user_specified_preemption_mode = mode
+
+
+def _give_up(scheduler: Any, group: Any) -> Any:
     """End a request that can be neither swapped nor recomputed, in place of preempting it.
 
     Only the swapped queue can report a request as unable to run, so it leaves by way of that.
     """
     from vllm.core.scheduler import PreemptionMode
+    from vllm.sequence import SequenceStatus
 
     for sequence in group.get_unfinished_seqs():
         scheduler.free_seq(sequence)
@@ -41,37 +66,53 @@ def give_up(scheduler: Any, group: Any) -> Any:
     return PreemptionMode.SWAP
 
 
-def was_given_up(group: Any) -> bool:
-    return any(isinstance(sequence.stop_reason, Failed) for sequence in group.get_seqs())
+def never_if_given_up(original: Any, self: Any, seq_group: Any, *args: Any, **kwargs: Any) -> Any:
+    from vllm.core.interfaces import AllocStatus
 
-
-def allocate_block_id(stock: Any, allocator: Any) -> int:
-    block_id: int = stock(allocator)
-    _filled(allocator).discard(block_id)
-    return block_id
+    if any(isinstance(sequence.stop_reason, Failed) for sequence in seq_group.get_seqs()):
+        return AllocStatus.NEVER
+    return original(self, seq_group, *args, **kwargs)
 
 
 def mark_blocks_as_computed(
-    stock: Any, manager: Any, seq_group: Any, token_chunk_size: int
+    original: Any, self: Any, seq_group: Any, token_chunk_size: int
 ) -> None:
-    """Called for each request of a step that is about to run."""
-    stock(manager, seq_group, token_chunk_size)
-    if not manager.enable_caching:
+    """Count a block as a cached prefix only once it has been computed.
+
+    v2 counts all of a prompt's blocks from its first chunk on. If the request is then aborted or
+    preempted, the next one with that prefix reads blocks that were never written.
+    """
+    original(self, seq_group, token_chunk_size)  # for each request of a step that is about to run
+    if not self.enable_caching:
         return
-    filled, size = _filled(manager.block_allocator._allocators[Device.GPU]), manager.block_size
+    from vllm.sequence import SequenceStatus
+
+    filled, size = _filled_on_device(self), self.block_size
     for sequence in seq_group.get_seqs(status=SequenceStatus.RUNNING):
         start = sequence.get_len() - 1
         if sequence.is_prefill():
             start = sequence.data.get_num_computed_tokens()
-        table = manager.get_block_table(sequence)
+        table = self.get_block_table(sequence)
         filled.update(table[start // size : (start + token_chunk_size) // size])
 
 
-def get_common_computed_block_ids(stock: Any, manager: Any, seqs: list[Any]) -> list[int]:
-    filled = _filled(manager.block_allocator._allocators[Device.GPU])
-    # Stock's list also passes over gaps, though the runner takes it for a prefix.
-    pairs = zip(stock(manager, seqs), manager.get_block_table(seqs[0]))
+def computed_prefix(original: Any, self: Any, seqs: list[Any]) -> list[int]:
+    filled = _filled_on_device(self)
+    # vLLM's list also skips over gaps, though the runner takes it for a prefix.
+    pairs = zip(original(self, seqs), self.get_block_table(seqs[0]))
     return [own for _, own in takewhile(lambda p: p[0] == p[1] and p[0] in filled, pairs)]
+
+
+def allocate_block_id(original: Any, self: Any) -> int:
+    block_id: int = original(self)
+    _filled(self).discard(block_id)
+    return block_id
+
+
+def _filled_on_device(manager: Any) -> set[int]:
+    from vllm.utils import Device
+
+    return _filled(manager.block_allocator._allocators[Device.GPU])
 
 
 def _filled(allocator: Any) -> set[int]:

@@ -5,15 +5,14 @@ from __future__ import annotations
 import gc
 import math
 import mmap
-import os
 import weakref
 from dataclasses import dataclass
 
 import torch
 
 from vllm_hijack.core.errors import UnsupportedError
+from vllm_hijack.core.settings import CACHE_SPACE
 
-SPACE = "VLLM_CPU_KVCACHE_SPACE"
 GIB = 1 << 30
 # vLLM admits a request only while 1% of the blocks would stay free.
 _ADMITTED = 0.99
@@ -52,19 +51,19 @@ def count_blocks(demand: Demand, free: int | None, share: float, space: int | No
     if space is not None:
         if free is not None and space > free:
             raise UnsupportedError(
-                f"{SPACE} asks for {space / GIB:.3g} GiB, but only {free / GIB:.3g} GiB is free. "
-                "Lower it, or unset it to size the cache from free memory."
+                f"{CACHE_SPACE} asks for {space / GIB:.3g} GiB, but only {free / GIB:.3g} GiB is "
+                "free. Lower it, or unset it to size the cache from free memory."
             )
         blocks = space // demand.block_bytes
         if blocks // demand.parts * demand.block_size < demand.max_model_len:
             raise UnsupportedError(
-                f"{SPACE} gives {space / GIB:.3g} GiB, but {needed}. Raise it, or lower "
+                f"{CACHE_SPACE} gives {space / GIB:.3g} GiB, but {needed}. Raise it, or lower "
                 "max_model_len."
             )
         return blocks
     if free is None:
         raise UnsupportedError(
-            f"This device can't say what memory is free. Give the cache's size in {SPACE} (GiB)."
+            f"This device can't say what memory is free. Set {CACHE_SPACE} to a size in GiB."
         )
     if least * demand.block_bytes > free * _LAST_RESORT:
         raise UnsupportedError(
@@ -72,18 +71,6 @@ def count_blocks(demand: Demand, free: int | None, share: float, space: int | No
             "max_model_len, or free some memory."
         )
     return max(least, min(int(free * share) // demand.block_bytes, blocks_for(demand.sequences)))
-
-
-def requested_space() -> int | None:
-    """`VLLM_CPU_KVCACHE_SPACE` in bytes. As in vLLM, 0 means that it is not set."""
-    text = os.environ.get(SPACE, "").strip() or "0"
-    try:
-        gibibytes = float(text)
-    except ValueError:
-        gibibytes = -1
-    if not 0 <= gibibytes < 1e9:
-        raise UnsupportedError(f"{SPACE} must be a number of GiB, such as 4 or 0.5, not {text!r}.")
-    return int(gibibytes * GIB) if gibibytes else None
 
 
 def host_zeros(shape: tuple[int, ...], dtype: torch.dtype, promised: bool) -> torch.Tensor:

@@ -9,20 +9,23 @@ import time
 from typing import Any, Callable
 
 from vllm_hijack import layer
+from vllm_hijack.core.capability import Capability
 from vllm_hijack.core.errors import PatchError
 
 #: The method by which a patched worker gives its plan.
 ROLL_CALL = "vllm_hijack_plan"
-_MEND = "Install the same vLLM, vllm-hijack and packs for every worker."
+_FIX = "Install the same vLLM, vllm-hijack and packs for every worker."
 
 
 def describe_plan() -> dict[str, Any]:
     """All that must be the same in each of an engine's processes."""
     plan = layer.active_plan()
+    # One machine of a cluster may lack the kernels, which changes only its speed.
+    alike = [d.patch for d in plan.selected if Capability.CPU_KERNELS not in d.patch.needs]
     return {
         "the vLLM release": plan.release,
         "the profile": plan.profile,
-        **{f"patch {decision.patch.id}": "selected" for decision in plan.selected},
+        **{f"patch {patch.id}": "selected" for patch in alike},
     }
 
 
@@ -33,13 +36,13 @@ def call_roll(run_workers: Callable[[str], list[dict[str, Any]]]) -> None:
         plans = run_workers(ROLL_CALL)
     except Exception as error:
         cause = "vllm_hijack is not on in it" if ROLL_CALL in str(error) else "it did not start"
-        raise PatchError(f"A worker can't show its plan: {cause}. {_MEND}") from error
+        raise PatchError(f"A worker can't show its plan: {cause}. {_FIX}") from error
     for rank, plan in enumerate(plans):
         differences = [key for key in sorted({*own, *plan}) if own.get(key) != plan.get(key)]
         if differences:
             raise PatchError(
                 f"The worker of rank {rank} has another plan than the driver. They differ in "
-                f"{', '.join(differences)}. {_MEND}"
+                f"{', '.join(differences)}. {_FIX}"
             )
 
 

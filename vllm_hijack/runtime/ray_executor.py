@@ -11,7 +11,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from vllm_hijack import layer
 from vllm_hijack.core.errors import UnsupportedError
-from vllm_hijack.runtime.cache import SPACE
+from vllm_hijack.core.settings import CACHE_SPACE
 from vllm_hijack.runtime.distributed import THREADS
 from vllm_hijack.runtime.parallel_executor import ParallelExecutor, ParallelExecutorAsync
 
@@ -90,7 +90,9 @@ class RayExecutor(ParallelExecutor, RayGPUExecutor):
             )
         own = not group
         group = group or self._reserve(resource, size)
-        passed_on = {name: os.environ[name] for name in (SPACE, THREADS) if name in os.environ}
+        passed_on = {
+            name: os.environ[name] for name in (CACHE_SPACE, THREADS) if name in os.environ
+        }
         actor = ray.remote(
             num_cpus=int(resource == "CPU"),
             num_gpus=int(resource == "GPU"),

@@ -10,6 +10,7 @@ from typing import Any
 
 from vllm_hijack import layer
 from vllm_hijack.compat.configs import is_encoder_decoder
+from vllm_hijack.core import settings
 from vllm_hijack.runtime import cache, distributed
 from vllm_hijack.runtime.device import free_memory, is_host, open_device
 
@@ -47,7 +48,8 @@ def determine_num_available_blocks(worker: Any) -> tuple[int, int]:
         parts=worker.parallel_config.pipeline_parallel_size,
     )
     share = layer.active_profile().defaults.kv_cache_share * config.gpu_memory_utilization
-    return cache.count_blocks(demand, _room(worker), share, cache.requested_space()), swap_blocks
+    space = int(settings.number(settings.CACHE_SPACE, "GiB") * cache.GIB) or None
+    return cache.count_blocks(demand, _room(worker), share, space), swap_blocks
 
 
 def _room(worker: Any) -> int | None:

@@ -8,34 +8,31 @@ from __future__ import annotations
 
 from typing import Any
 
+from vllm_hijack.compat.dependencies import is_at, version
 from vllm_hijack.core.errors import UnsupportedError
+from vllm_hijack.core.facts import facts_of
+from vllm_hijack.models.backend.plan import Plan
 
 #: The first release whose models get their masks through an interface.
 NEEDS = "4.53"
 
 
-def adapt(hf_class: type, hf_config: Any) -> type:
+def adapt(hf_class: type, model_config: Any) -> type:
     """The vLLM model class that runs `hf_class`."""
-    _check_transformers(hf_class)
+    facts = facts_of(model_config)
+    facts.backend = facts.backend or probe_for(hf_class, model_config)  # with no engine's config
     from vllm_hijack.models.backend.model import class_for
 
-    return class_for(hf_class, hf_config)
+    return class_for(hf_class, facts.backend)
 
 
-def configure(hf_class: type, engine_config: Any) -> None:
-    """Fit the engine's config to the model, or raise UnsupportedError."""
-    _check_transformers(hf_class)
-    from vllm_hijack.models.backend.engine import fit
-
-    fit(hf_class, engine_config)
-
-
-def _check_transformers(hf_class: type) -> None:
-    from packaging.version import Version
-    from transformers import __version__
-
-    if Version(__version__).release < Version(NEEDS).release:
+def probe_for(hf_class: type, model_config: Any, ranks: int = 1) -> Plan:
+    if not is_at("transformers", f">={NEEDS}"):
         raise UnsupportedError(
             f"{hf_class.__name__} runs on the Transformers backend, which needs transformers "
-            f"{NEEDS} or later, not {__version__}. Run: pip install 'transformers>={NEEDS},<5'"
+            f"{NEEDS} or later, not {version('transformers')}. Run: pip install "
+            f"'transformers>={NEEDS},<5'"
         )
+    from vllm_hijack.models.backend.probe import make_plan
+
+    return make_plan(hf_class, model_config.hf_config, model_config.max_model_len, ranks)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,27 +10,17 @@ from vllm_hijack import layer
 from vllm_hijack.compat import configs
 from vllm_hijack.core.capability import Capability
 from vllm_hijack.core.errors import UnsupportedError
+from vllm_hijack.core.facts import facts_of
 from vllm_hijack.core.log import logger
-from vllm_hijack.models.backend.plan import Plan, set_plan
-from vllm_hijack.models.backend.probe import make_plan
+from vllm_hijack.models.backend.plan import Plan
 
 # The head sizes that both FlashAttention and vLLM's paged kernel are compiled for.
 _KERNEL_SIZES = (64, 96, 128, 192, 256)
 
 
-def fit(hf_class: type, engine: Any) -> None:
-    name, model = hf_class.__name__, engine.model_config
-    _refuse(f"{name} runs on the Transformers backend, which lacks", _lacking(engine))
-    ranks = engine.parallel_config.tensor_parallel_size
-    plan = make_plan(hf_class, model.hf_config, model.max_model_len, ranks)
-    why_dynamic = plan.why_not_paged or plan.why_eager
-    if why_dynamic and layer.active_profile().supports(Capability.STATIC_SHAPES):
-        raise UnsupportedError(
-            f"{name} can't run in static shapes, because {why_dynamic}. Use a profile without them."
-        )
+def fit(name: str, plan: Plan, engine: Any) -> None:
+    model = engine.model_config
     if not plan.paged:
-        cause = f"{name} keeps its own cache, because {plan.why_not_paged}. That rules out"
-        _refuse(cause, _needing_pages(engine))
         logger.warning(
             "%s takes the slower path, one sequence at a time with its own cache, because %s.%s",
             name,
@@ -42,7 +31,7 @@ def fit(hf_class: type, engine: Any) -> None:
     elif not layer.active_profile().supports(Capability.PORTABLE_RUNTIME):
         plan = _for_vllms_kernels(name, plan, engine)
 
-    set_plan(model.hf_config, plan)
+    facts_of(model).backend = plan
     engine.cache_config.sliding_window = model.get_sliding_window()
     if not _sizes_follow(plan, engine):
         raise UnsupportedError(
@@ -58,41 +47,10 @@ def fit(hf_class: type, engine: Any) -> None:
         logger.info("%s uses the paged cache, and can be captured in a CUDA graph.", name)
 
 
-def _refuse(cause: str, settings: Iterator[str]) -> None:
-    if named := ", ".join(settings):
-        raise UnsupportedError(f"{cause} {named}. Go without that, or use a model that vLLM has.")
-
-
-def _lacking(engine: Any) -> Iterator[str]:
-    model = engine.model_config
-    for wanted, setting in (
-        (engine.lora_config, "LoRA (enable_lora)"),
-        (engine.prompt_adapter_config, "prompt adapters (enable_prompt_adapter)"),
-        (model.quantization, f"quantised weights (quantization={model.quantization})"),
-        (engine.parallel_config.pipeline_parallel_size > 1, "pipeline_parallel_size"),
-        (engine.cache_config.cpu_offload_gb, "cpu_offload_gb"),
-        (configs.is_encoder_decoder(model), "encoders (is_encoder_decoder)"),
-    ):
-        if wanted:
-            yield setting
-
-
-def _needing_pages(engine: Any) -> Iterator[str]:
-    for wanted, setting in (
-        (engine.cache_config.enable_prefix_caching, "enable_prefix_caching"),
-        (engine.speculative_config, "speculative_model"),
-        (engine.scheduler_config.is_multi_step, "num_scheduler_steps"),
-        (engine.parallel_config.tensor_parallel_size > 1, "tensor_parallel_size"),
-        (engine.cache_config.cache_dtype != "auto", "kv_cache_dtype"),
-    ):
-        if wanted:
-            yield setting
-
-
 def _for_vllms_kernels(name: str, plan: Plan, engine: Any) -> Plan:
-    def refuse(what: str, mend: str) -> UnsupportedError:
+    def refuse(what: str, fix: str) -> UnsupportedError:
         return UnsupportedError(
-            f"{name} has {what}, which vLLM's attention kernels on this device lack. {mend}"
+            f"{name} has {what}, which vLLM's attention kernels on this device lack. {fix}"
         )
 
     elsewhere = "Use a profile with portable_runtime."

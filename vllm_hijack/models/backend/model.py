@@ -13,8 +13,7 @@ from torch.nn.functional import pad
 from vllm_hijack.compat.configs import also_from_vllm_config
 from vllm_hijack.models.backend import own_cache, packed, sharding, weights
 from vllm_hijack.models.backend.build import build_empty
-from vllm_hijack.models.backend.plan import Plan, plan_of, set_plan
-from vllm_hijack.models.backend.probe import make_plan
+from vllm_hijack.models.backend.plan import Plan
 
 from vllm.attention import Attention
 from vllm.distributed import get_tensor_model_parallel_rank, get_tensor_model_parallel_world_size
@@ -22,11 +21,7 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.sampler import Sampler
 
 
-def class_for(hf_class: type, hf_config: Any) -> type:
-    if (plan := plan_of(hf_config)) is None:  # no engine's config was made
-        length = getattr(hf_config.get_text_config(), "max_position_embeddings", 2048)
-        plan = make_plan(hf_class, hf_config, length)
-        set_plan(hf_config, plan)
+def class_for(hf_class: type, plan: Plan) -> type:
     base = PagedModel if plan.paged else OwnCacheModel
     members = {"hf_class": hf_class, "plan": plan, "__module__": __name__}
     return type(f"Transformers{hf_class.__name__}", (base,), members)

@@ -1,13 +1,10 @@
-"""How one model is run. The driver decides, and the plan reaches the workers on the config."""
+"""How one model is run. The driver decides, and the workers find it among the facts."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
-
-_KEY = "_vllm_hijack_plan"
+from typing import NamedTuple
 
 
-# Named tuples, because transformers prints a config as JSON, yet no config.json can forge one.
 class Layer(NamedTuple):
     """One call of the attention interface, as one tensor-parallel rank sees it."""
 
@@ -40,12 +37,3 @@ class Plan(NamedTuple):
     @property
     def paged(self) -> bool:
         return bool(self.layers)
-
-
-def plan_of(hf_config: Any) -> Plan | None:
-    plan = getattr(hf_config, _KEY, None)
-    return plan if isinstance(plan, Plan) else None
-
-
-def set_plan(hf_config: Any, plan: Plan) -> None:
-    setattr(hf_config, _KEY, plan)

@@ -2,33 +2,33 @@
 
 from __future__ import annotations
 
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
-from vllm_hijack.models.backend.plan import Plan
+from vllm_hijack.core.facts import facts_of
 
 
-def answer(question: str, plan: Plan, config: Any) -> Any:
-    """What the method of `ModelConfig` with that name returns."""
+class Sizes(NamedTuple):
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    window: int | None = None
+
+
+def sizes_of(model_config: Any) -> Sizes | None:
+    """None for a model that is not on the backend."""
+    if not (plan := facts_of(model_config).backend):
+        return None
     if plan.paged:
-        layers, size = len(plan.layers), plan.head_size
-        heads, kv_heads = plan.layers[0].heads, plan.layers[0].kv_heads
-    else:
-        # No such cache is allocated. The estimate makes the scheduler leave room for the model's.
-        layers = _count(config, "num_hidden_layers", 1)
-        heads = _count(config, "num_attention_heads", 1)
-        kv_heads = _count(config, "num_key_value_heads", heads)
-        size = _count(config, "head_dim", _count(config, "hidden_size", 4096) // heads)
-    windows = {layer.window for layer in plan.layers}
-    return {
-        "get_num_layers": layers,
-        "get_num_attention_layers": layers,
-        "get_num_attention_heads": heads,
-        "get_num_kv_heads": kv_heads,
-        "get_head_size": size,
-        "get_hf_config_sliding_window": windows.pop() if len(windows) == 1 else None,
-        # vLLM tells such a model which requests a step holds, and which have ended.
-        "contains_seqlen_agnostic_layers": not plan.paged,
-    }[question]
+        first, windows = plan.layers[0], {layer.window for layer in plan.layers}
+        window = first.window if len(windows) == 1 else None
+        return Sizes(len(plan.layers), first.heads, first.kv_heads, plan.head_size, window)
+    # No such cache is allocated. The estimate makes the scheduler leave room for the model's.
+    count = partial(_count, model_config.hf_text_config)
+    heads = count("num_attention_heads", 1)
+    size = count("head_dim", count("hidden_size", 4096) // heads)
+    return Sizes(count("num_hidden_layers", 1), heads, count("num_key_value_heads", heads), size)
 
 
 def _count(config: Any, key: str, default: int) -> int:

@@ -1,7 +1,5 @@
 """Model classes that vLLM lacks, built from its layers."""
 
-from typing import Any
-
 #: By architecture: the class, as `module:name`.
 ARCHITECTURES: dict[str, str] = {
     "Gemma3ForCausalLM": f"{__name__}.gemma3:Gemma3ForCausalLM",
@@ -15,8 +13,6 @@ ACTIVATIONS = {
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh"),
     **{name: name for name in ("gelu", "relu", "relu2")},
 }
-#: The kinds of `rope_scaling` that they compute. The others depend on each sequence's length.
-ROPE_KINDS = ("default", "linear", "llama3", "yarn")
 #: By layout: a layer's norms, in the order in which they run.
 NORMS = {
     "before": ("input_layernorm", "post_attention_layernorm"),
@@ -29,7 +25,3 @@ NORMS = {
     ),
     "parallel": ("input_layernorm",),
 }
-
-
-def rope_kind(scaling: Any) -> Any:
-    return scaling.get("rope_type", scaling.get("type")) if scaling else "default"

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from vllm_hijack.core.capability import Capability
-from vllm_hijack.layer import active_profile
+from vllm_hijack.layer import active_profile, on
 from vllm_hijack.models.layers import over_all_ranks
 from vllm_hijack.models.native import NORMS
 from vllm_hijack.models.native.spec import LayerSpec, Spec, head_size
@@ -138,7 +138,9 @@ class DecoderLayer(nn.Module):
         attention = self.self_attn
         usual = spec.layout in ("before", "around") and spec.gated and spec.residual_scale == 1
         self.fuses = (
-            usual and not (attention.norms_last or attention.over_all_heads) and fusion.is_on()
+            usual
+            and not (attention.norms_last or attention.over_all_heads)
+            and on("executor.cpu_layer")
         )
 
     def forward(

@@ -94,13 +94,6 @@ class Gemma3Config(PretrainedConfig):
         super().__init__(**settings)
 
 
-def with_text_dtype(config: Any) -> Any:
-    """vLLM reads the dtype in `text_config`, and Gemma 3's checkpoints name it only outside."""
-    if config.model_type == Gemma3Config.model_type and config.text_config.torch_dtype is None:
-        config.text_config.torch_dtype = config.torch_dtype
-    return config
-
-
 @contextmanager
 def lent_to_transformers() -> Iterator[None]:
     """Let AutoConfig find these classes for a while, where it has none of its own or the user's."""

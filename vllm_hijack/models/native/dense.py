@@ -13,6 +13,7 @@ from torch import nn
 
 from vllm_hijack.compat.configs import also_from_vllm_config
 from vllm_hijack.core.errors import UnsupportedError
+from vllm_hijack.models import resolve
 from vllm_hijack.models.native import loading
 from vllm_hijack.models.native.blocks import DecoderLayer
 from vllm_hijack.models.native.spec import Spec
@@ -125,12 +126,8 @@ class DenseForCausalLM(nn.Module):
 
     @classmethod
     def prepare(cls, model_config: Any) -> None:
-        """Before any worker starts, refuse what can't be computed, and note the longest sequence.
-
-        vLLM gives a model's class the checkpoint's config and nothing of the engine's.
-        """
+        """Before any worker starts, refuse what can't be computed."""
         cls.spec_for(model_config.hf_text_config, model_config.max_model_len)
-        model_config.hf_text_config.served_length = model_config.max_model_len
 
     @also_from_vllm_config
     def __init__(
@@ -143,12 +140,13 @@ class DenseForCausalLM(nn.Module):
         super().__init__()
         self.config = text = getattr(config, "text_config", config)
         self.lora_config = lora_config
-        if not hasattr(text, "served_length") or (cache_config and cache_config.sliding_window):
+        owner = resolve.owner_of(config)
+        if owner is None or (cache_config and cache_config.sliding_window):
             raise UnsupportedError(
-                f"{type(self).__name__} needs the patches config.native_prepare and "
+                f"{type(self).__name__} needs the patches registry.resolve and "
                 "config.native_windows. `vllm-hijack plan` says why one was left out."
             )
-        spec = self.spec_for(text, text.served_length)
+        spec = self.spec_for(text, owner.max_model_len)
         if not spec.gated:  # or vLLM would take an adapter's up_proj, and never apply it
             vars(self).update(
                 supported_lora_modules=["qkv_proj", "o_proj", "up_proj", "down_proj"],

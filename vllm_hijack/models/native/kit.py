@@ -1,6 +1,6 @@
 """All that a ported model imports. These names, and what they take, stay as they are."""
 
-from vllm_hijack.models.native import rope_kind
+from vllm_hijack.checkpoint.rope import rope_kind
 from vllm_hijack.models.native.dense import DenseForCausalLM
 from vllm_hijack.models.native.parts import LayerNorm
 from vllm_hijack.models.native.spec import (

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from vllm_hijack.core.errors import UnsupportedError
+from vllm_hijack.checkpoint.tensors import Check
 
 from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 from vllm.model_executor.models.utils import PPMissingLayer
@@ -37,27 +37,20 @@ def load(model: Any, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
     skipped = [f"{name}." for name, own in model.named_modules() if type(own) is PPMissingLayer]
     if model.config.tie_word_embeddings:
         skipped.append("lm_head.weight")
+    check = Check(type(model).__name__)
     for stored, tensor in weights:
         name = model.own_name(stored)
-        if name is None or name.startswith(tuple(skipped)) or name.endswith("rotary_emb.inv_freq"):
+        if name is None or name.startswith(tuple(skipped)):
             continue
         name, part = (name, ()) if name in parameters else _place_of(name)
-        if name not in parameters:
-            if name.endswith("_proj.bias") and not tensor.any():  # GPTQ saves such biases
-                continue
-            raise UnsupportedError(
-                f"The checkpoint has the tensor {stored}, for which {type(model).__name__} has no "
-                "place. Check that config.json describes these weights, and that vLLM knows their "
-                "kind of quantisation."
-            )
-        parameter = parameters[name]
+        if (parameter := parameters.get(name)) is None:
+            check.unread(stored, tensor)
+            continue
         try:
             getattr(parameter, "weight_loader", default_weight_loader)(parameter, tensor, *part)
         except (AssertionError, RuntimeError) as error:
-            raise UnsupportedError(
-                f"The checkpoint's {stored}, of shape {tuple(tensor.shape)}, can't be loaded into "
-                f"{name} ({error!r}). Check that config.json describes these weights."
-            ) from error
+            check.others.append(f"{stored}, of shape {list(tensor.shape)}, gives {error!r}")
+    check.finish("If they are quantised, vLLM may not know the method.")
 
 
 def _place_of(name: str) -> tuple[str, tuple[Any, ...]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,8 +9,9 @@ from typing import Any, Callable, Literal
 
 from torch import nn
 
+from vllm_hijack.checkpoint.rope import beyond_vllm, for_vllm
 from vllm_hijack.core.errors import UnsupportedError
-from vllm_hijack.models.native import ACTIVATIONS, ROPE_KINDS, rope_kind
+from vllm_hijack.models.native import ACTIVATIONS
 from vllm_hijack.models.native.parts import Gated, SquaredReLU
 
 from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
@@ -84,47 +84,11 @@ def rope(
     It turns the first `width` elements of a head: each with its neighbour if `interleaved`, and
     else with the one half the width further on.
     """
-    kind = rope_kind(scaling)
-    if kind not in ROPE_KINDS:
-        raise cannot_compute(f"rope_scaling of type {kind!r}")
-    if kind == "default":
-        scaling = None
-    elif kind == "linear":
-        scaling = {"factor": float(scaling["factor"])}
-        length = math.ceil(length / scaling["factor"])  # vLLM multiplies it by the factor
-    elif kind == "yarn":
-        scaling = _yarn(scaling, config.max_position_embeddings, length)
-    if scaling:  # some releases read one key, and some the other
-        scaling = {**scaling, "type": kind, "rope_type": kind}
+    if setting := beyond_vllm(scaling):
+        raise cannot_compute(setting)
+    scaling, length = for_vllm(config, scaling, length)
     size = head_size(config)
     return partial(get_rope, size, width or size, length, theta, not interleaved, scaling)
-
-
-def _yarn(scaling: dict[str, Any], context: int, length: int) -> dict[str, Any]:
-    """transformers' settings for YaRN, as vLLM spells them."""
-    factor = scaling["factor"]
-    original = scaling.get("original_max_position_embeddings") or context
-    if not scaling.get("truncate", True):
-        raise cannot_compute("YaRN with truncate=false")
-    if length > original * factor:
-        raise UnsupportedError(
-            f"The model's YaRN reaches {int(original * factor)} tokens, not {length}. Lower "
-            "max_model_len, or raise the factor in rope_scaling."
-        )
-
-    def magnitude(weight: float = 1) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
-    wanted = scaling.get("attention_factor")
-    if wanted is None:
-        above, below = scaling.get("mscale"), scaling.get("mscale_all_dim")
-        wanted = magnitude(above) / magnitude(below) if above and below else magnitude()
-    return {
-        "factor": factor,
-        "original_max_position_embeddings": original,
-        "attn_factor": wanted / magnitude(),
-        **{key: scaling[key] for key in ("beta_fast", "beta_slow") if scaling.get(key)},
-    }
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ They are a plain shared library, called through ctypes, so no version of Python 
 from __future__ import annotations
 
 import ctypes
-import os
 import platform
 import sys
 from dataclasses import dataclass
@@ -14,9 +13,9 @@ from functools import cache
 from pathlib import Path
 from typing import Callable
 
-from vllm_hijack.core.errors import UnsupportedError, shorten
+from vllm_hijack.core.errors import UnsupportedError
+from vllm_hijack.core.settings import ISA, one_of
 
-ISA = "VLLM_HIJACK_ISA"
 INSTRUCTION_SETS = ("avx512", "avx2")
 _NAMES = ("attention", "gate", "layers", "linear", "mlp", "norm", "pick", "rotate")
 _OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
@@ -39,9 +38,7 @@ def load() -> ctypes.CDLL:
 
 
 def choose() -> Choice:
-    asked = os.environ.get(ISA, "").strip().lower() or "auto"
-    if asked not in ("auto", "none", *INSTRUCTION_SETS):
-        raise UnsupportedError(f"{ISA} must be auto, avx512, avx2 or none, not {shorten(asked)}.")
+    asked = one_of(ISA, "auto", *INSTRUCTION_SETS, "none")
     if asked == "none":
         return Choice(None, f"{ISA} is none")
     if platform.machine().lower() not in ("x86_64", "amd64"):

@@ -14,7 +14,6 @@ from typing import Any, Callable
 
 from torch import Tensor, nn
 
-from vllm_hijack.layer import active_plan
 from vllm_hijack.ops.cpu import decoder, kernels, records
 from vllm_hijack.runtime import packed_qkv
 from vllm_hijack.runtime.cpu import layers
@@ -133,11 +132,6 @@ def _native(module: nn.Module, x: Tensor, key: Any, build: Callable[[], Any]) ->
     native = fused.native
     fit = native and not any(fused.hooks) and kernels.multiplies_best(native.dtype, x.shape[0])
     return native if fit else None
-
-
-def is_on() -> bool:
-    """Whether vLLM's own layers are fused, and so the native classes' too."""
-    return any(decision.patch.id == "executor.cpu_layer" for decision in active_plan().selected)
 
 
 def run_layer(

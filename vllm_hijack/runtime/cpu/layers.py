@@ -18,7 +18,9 @@ def _multiplies(x: Tensor, weight: Tensor) -> bool:
     return fit and kernels.multiplies_best(weight.dtype, x.shape[:-1].numel())
 
 
-def linear(stock: Method, dtype: torch.dtype | None = None) -> Method:
+def linear(stock: Method, widened: bool = False) -> Method:
+    dtype = torch.float32 if widened else None
+
     def apply(self: Any, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         weight = layer.weight
         if _multiplies(x, weight):

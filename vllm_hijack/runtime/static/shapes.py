@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vllm_hijack.core import settings
 
-CONTEXTS = "VLLM_HIJACK_CONTEXT_BUCKETS"
-BATCHES = "VLLM_HIJACK_BATCH_BUCKETS"
 #: The most tokens of a prompt in one call. A longer one takes several.
 CHUNK = 512
 #: The most keys that one call gathers for several sequences.
@@ -40,9 +38,9 @@ class Buckets:
     @classmethod
     def of(cls, max_model_len: int, max_num_seqs: int, block_size: int) -> Buckets:
         """The user's buckets, or steps of four. Those past the engine's limits are cut to them."""
-        contexts = settings.sizes(CONTEXTS) or [128 * 4**n for n in range(12)]
+        contexts = settings.sizes(settings.CONTEXT_BUCKETS) or [128 * 4**n for n in range(12)]
         blocks = (-(-min(size, max_model_len) // block_size) for size in (*contexts, max_model_len))
-        batches = settings.sizes(BATCHES) or [1, 4, 16, 64]
+        batches = settings.sizes(settings.BATCH_BUCKETS) or [1, 4, 16, 64]
         return cls(
             sorted({count * block_size for count in blocks}),
             sorted({min(size, max_num_seqs) for size in batches}),
@@ -76,6 +74,11 @@ class Buckets:
 
     def _batches(self, keys: int) -> list[int]:
         return [size for size in self.batches if size * keys <= KEYS] or [1]
+
+
+def buckets_of(engine: Any) -> Buckets:
+    length, sequences = engine.model_config.max_model_len, engine.scheduler_config.max_num_seqs
+    return Buckets.of(length, sequences, engine.cache_config.block_size)
 
 
 def smallest(buckets: Sequence[int], size: int) -> int:

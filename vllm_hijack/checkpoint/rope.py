@@ -1,0 +1,191 @@
+"""The one reader of rope settings, in each of the formats that transformers and vLLM have had."""
+
+from __future__ import annotations
+
+import copy
+import math
+from typing import Any
+
+from vllm_hijack import families
+from vllm_hijack.core.errors import UnsupportedError
+from vllm_hijack.families.family import default
+
+Settings = dict[str, Any]
+
+_THETA, _SHARE = "rope_theta", "partial_rotary_factor"
+_ORIGINAL = "original_max_position_embeddings"
+#: The kinds of scaling that don't depend on a sequence's length.
+FIXED_KINDS = ("default", "linear", "llama3", "yarn")
+
+
+def rope_kind(scaling: Any) -> Any:
+    """transformers' name for this kind of `rope_scaling`, or None if it names no kind."""
+    if set(scaling or ()) <= {_THETA, _SHARE, "mrope_section"}:
+        return "default"
+    kind = scaling.get("rope_type") or scaling.get("type")
+    return "longrope" if kind == "su" else kind
+
+
+def scaling_of(config: Any) -> Settings:
+    return getattr(config, "rope_scaling", None) or {}
+
+
+def share_of(config: Any) -> float:
+    """How much of each head is turned."""
+    return getattr(config, _SHARE, 1)
+
+
+def table_kind(config: Any) -> str | None:
+    """The kind for which transformers computes a table, or None where vLLM's table is to stay."""
+    known = families.by_type(config.model_type).rope_table and hasattr(config, _THETA)
+    vllms = {"attn_factor", "extrapolation_factor"} & scaling_of(
+        config
+    ).keys()  # only it reads them
+    return (rope_kind(scaling_of(config)) or "default") if known and not vllms else None
+
+
+def original_context(config: Any) -> float:
+    """The length past which the frequencies depend on how long a sequence is."""
+    kind = table_kind(config)
+    if kind == "longrope":
+        return getattr(config, _ORIGINAL, config.max_position_embeddings)
+    return config.max_position_embeddings if kind == "dynamic" else math.inf
+
+
+def from_parameters(settings: Settings) -> None:
+    """Add the older keys to a config.json that has transformers 5's `rope_parameters`."""
+    new, old = settings.get("rope_parameters") or {}, settings.get("rope_scaling")
+    if not isinstance(new, dict) or not isinstance(old or {}, dict) or not (new or old):
+        return
+    if any(isinstance(item, dict) for item in new.values()):
+        new = _of_full_layers(settings, new)
+    # Model cards tell users to add `rope_scaling` by hand, so it wins, as in transformers 5.
+    scaling = dict(old or new)
+    for key in (_THETA, _SHARE):
+        if (found := scaling.pop(key, new.get(key))) is not None:
+            settings[key] = found
+    kind = rope_kind(scaling)
+    if kind in ("default", "axial") and "mrope_section" not in scaling:
+        settings["rope_scaling"] = None
+    else:
+        settings["rope_scaling"] = scaling if old else _older_scaling(settings, scaling, kind)
+
+
+def _older_scaling(settings: Settings, scaling: Settings, kind: str | None) -> Settings:
+    scaling.update(type=kind, rope_type=kind)  # remote code and vLLM's classes read either
+    longest = settings.get("max_position_embeddings")
+    if kind in ("llama3", "longrope", "yarn") and longest:
+        original = settings.get(_ORIGINAL) or scaling.get(_ORIGINAL) or longest
+        factor = scaling.get("factor") or longest / original
+        scaling.update({_ORIGINAL: original, "factor": factor})
+        if kind == "longrope":
+            # transformers 4 looks for the context at the top, and then overrules the factor.
+            settings[_ORIGINAL] = original
+            if scaling.get("attention_factor") is None and factor != longest / original:
+                growth = math.log(max(factor, 1)) / math.log(original)
+                scaling["attention_factor"] = math.sqrt(1 + growth)
+    return scaling
+
+
+def _of_full_layers(settings: Settings, by_type: Settings) -> Settings:
+    """The parameters of full attention, once those of the other layers have their older key."""
+    used = settings.get("layer_types") or by_type
+    full = by_type.get("full_attention") or by_type.get(next(iter(used))) or {}
+    local_key = families.by_type(settings.get("model_type")).local_theta
+    for name, own in by_type.items():
+        fits = own == full
+        if local_key and name == "sliding_attention" and own:
+            fits = rope_kind(own) == "default" and (
+                local_key != _THETA or own.get(_THETA) == full.get(_THETA)
+            )
+            if _THETA in own:
+                settings[local_key] = own[_THETA]
+        if name in used and not fits:
+            raise needs_5(settings, f"rope_parameters of its own for {name} layers, {own}")
+    return full
+
+
+def needs_5(settings: Settings, what: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"This {settings.get('model_type')} config asks for {what}, which only the model code of "
+        "transformers 5 computes. Run the checkpoint with transformers 5, or a newer vLLM."
+    )
+
+
+def normalise(config: Any, overrides: Settings) -> None:
+    """Lay the engine's rope arguments over a built config, and complete it as vLLM needs."""
+    config.update(copy.deepcopy(overrides))
+    newer = getattr(config, "rope_parameters", None)
+    if overrides and isinstance(newer, dict) and _THETA in newer:  # remote code may read this one
+        theta = overrides.get(_THETA, newer[_THETA])
+        config.rope_parameters = {**newer, **overrides.get("rope_scaling", {}), _THETA: theta}
+    if _THETA in overrides and (inner := families.by_type(config.model_type).theta_in):
+        getattr(config, inner).rope_theta = overrides[_THETA]
+    scaling = getattr(config, "rope_scaling", None)
+    kind = isinstance(scaling, dict) and rope_kind(scaling)
+    if kind == "default" and "mrope_section" in scaling_of(config):
+        config.rope_scaling.update(type="mrope", rope_type="mrope")
+    elif kind == "default":
+        config.rope_scaling = None
+    elif kind == "linear" and isinstance(factor := config.rope_scaling.get("factor"), int):
+        config.rope_scaling["factor"] = float(factor)  # vLLM takes anything else for a list
+    elif kind in ("yarn", "longrope") and hasattr(config, "max_position_embeddings"):
+        original = config.rope_scaling.setdefault(_ORIGINAL, config.max_position_embeddings)
+        if kind == "longrope" and "factor" not in config.rope_scaling:
+            default(config, _ORIGINAL, original)  # transformers derives the factor from this one
+
+
+def for_transformers(config: Any, long: bool) -> tuple[Any, float | None]:
+    """The config to compute a table from, and the scale to give it if not transformers' own."""
+    kind, scaling, reach = table_kind(config), scaling_of(config), "long" if long else "short"
+    # transformers 4.45 ignores LongRoPE's `length` and YaRN's original context, so state them.
+    config = copy.copy(config)
+    if kind == "longrope":
+        factors = scaling[f"{reach}_factor"]
+        config.rope_scaling = {**scaling, "short_factor": factors, "long_factor": factors}
+    elif kind == "yarn":
+        config.max_position_embeddings = scaling[_ORIGINAL]
+    return config, scaling.get(f"{reach}_mscale")  # PhiMoE's
+
+
+def beyond_vllm(scaling: Any) -> str | None:
+    """What `for_vllm` can't convert of this scaling, if anything."""
+    if (kind := rope_kind(scaling)) not in FIXED_KINDS:
+        return f"rope_scaling of type {kind!r}"
+    return None if kind != "yarn" or scaling.get("truncate", True) else "YaRN with truncate=false"
+
+
+def for_vllm(config: Any, scaling: Any, length: int) -> tuple[Settings | None, int]:
+    """The scaling and the length for which vLLM's `get_rope` computes what transformers does."""
+    kind = rope_kind(scaling)
+    if kind == "linear":
+        scaling = {"factor": float(scaling["factor"])}
+        length = math.ceil(length / scaling["factor"])  # vLLM multiplies it by the factor
+    elif kind == "yarn":
+        scaling = _yarn(scaling, config.max_position_embeddings, length)
+    # Some releases read one key, and some the other.
+    return None if kind == "default" else {**scaling, "type": kind, "rope_type": kind}, length
+
+
+def _yarn(scaling: dict[str, Any], context: int, length: int) -> dict[str, Any]:
+    factor = scaling["factor"]
+    original = scaling.get(_ORIGINAL) or context
+    if length > original * factor:
+        raise UnsupportedError(
+            f"The model's YaRN reaches {int(original * factor)} tokens, not {length}. Lower "
+            "max_model_len, or raise the factor in rope_scaling."
+        )
+
+    def magnitude(weight: float = 1) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    wanted = scaling.get("attention_factor")
+    if wanted is None:
+        above, below = scaling.get("mscale"), scaling.get("mscale_all_dim")
+        wanted = magnitude(above) / magnitude(below) if above and below else magnitude()
+    return {
+        "factor": factor,
+        _ORIGINAL: original,
+        "attn_factor": wanted / magnitude(),
+        **{key: scaling[key] for key in ("beta_fast", "beta_slow") if scaling.get(key)},
+    }

@@ -1,0 +1,59 @@
+"""What the start finds out about an engine's model. `startup.stages` fills it in."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from vllm_hijack.models.backend.plan import Plan
+    from vllm_hijack.serving.arrival import Limits
+
+    from vllm.config import LoadConfig, ModelConfig
+
+Kind = Literal["pack", "vllm", "native", "model_type", "transformers", "remote"]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Which route a model takes."""
+
+    kind: Kind
+    architecture: str
+    #: A pack's class, as `module:name`.
+    target: str = ""
+    #: The class is made of the native blocks.
+    is_dense: bool = False
+
+    @property
+    def on_backend(self) -> bool:
+        return self.kind in ("transformers", "remote")
+
+
+@dataclass
+class Facts:
+    """In the order in which they become known. A draft model has facts of its own."""
+
+    download_dir: str | None = None
+    choice: Choice | None = None
+    #: The whole checkpoint's config, as against that of a model within it, such as LLaVA's Llama.
+    hf_config: Any = None
+    #: How the Transformers backend runs the model, if it does.
+    backend: Plan | None = None
+    limits: Limits | None = None
+    #: Set where a device's SDK loads the model, and keeps one slot of cache for each sequence.
+    sdk_load_config: LoadConfig | None = None
+
+    @property
+    def on_sdk(self) -> bool:
+        return self.sdk_load_config is not None
+
+    @property
+    def is_native(self) -> bool:
+        return self.choice is not None and self.choice.is_dense
+
+
+def facts_of(model_config: ModelConfig) -> Facts:
+    """They travel on the ModelConfig, which vLLM gives every worker and the HTTP front end."""
+    facts: Facts = vars(model_config).setdefault("hijack_facts", Facts())
+    return facts

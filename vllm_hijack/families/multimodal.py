@@ -1,0 +1,33 @@
+"""Models that take images."""
+
+from typing import Any
+
+from vllm_hijack.families.dense import past_the_full_layers
+from vllm_hijack.families.family import Family, default
+
+
+def _qwen2_vl(config: Any) -> None:
+    if vision := getattr(config, "vision_config", None):
+        default(vision, "in_chans", getattr(vision, "in_channels", None))
+
+
+FAMILIES = (
+    Family("fuyu", flat=True),
+    Family(
+        "llava llava_next llava_next_video llava_onevision paligemma",
+        older_names={
+            r"^model\.language_model\.": "language_model.model.",
+            r"^lm_head\.": "language_model.lm_head.",
+            r"^model\.(?=vision_tower|multi_modal_projector|image_newline)": "",
+            r"^vision_tower\.(?!vision_model\.)": "vision_tower.vision_model.",
+        },
+    ),
+    Family("minicpmv qwen", unstored=r"\.pos_embed$"),
+    Family(
+        "qwen2_vl",
+        flat=True,
+        normalise=_qwen2_vl,
+        slides=past_the_full_layers,
+        older_names={r"^model\.language_model\.": "model.", r"^model\.visual\.": "visual."},
+    ),
+)

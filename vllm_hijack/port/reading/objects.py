@@ -1,0 +1,106 @@
+"""The objects that the code makes: modules, configs and results."""
+
+from __future__ import annotations
+
+import ast
+import keyword
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm_hijack.port.reading.known import Known, code_of, plain
+from vllm_hijack.port.reading.sources import Definition, External
+from vllm_hijack.port.reading.terms import is_a
+
+# As the reader calls a model. They say nothing of its arithmetic.
+_CALLING = {
+    "_attn_implementation": "eager",
+    "use_return_dict": True,
+    "return_dict": True,
+    **dict.fromkeys(("use_cache", "output_attentions", "output_hidden_states"), False),
+}
+
+
+@dataclass(eq=False)
+class Instance:
+    #: The classes whose source was read, nearest first.
+    classes: list[Definition] = field(default_factory=list)
+    #: The library's class beneath them, such as "Linear".
+    kind: str = ""
+    attributes: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return self.classes[0].node.name if self.classes else self.kind
+
+    def parts(self, path: str = "") -> Iterator[tuple[str, Any]]:
+        """The modules and parameters beneath it, each with the name that a checkpoint gives it."""
+        for name, value in self.attributes.items():
+            for own, part in enumerate(value) if isinstance(value, Modules) else [(None, value)]:
+                place = f"{path}{name}" if own is None else f"{path}{name}.{own}"
+                if is_a(part, "parameter"):
+                    yield place, part
+                elif type(part) is Instance:
+                    yield place, part
+                    yield from part.parts(f"{place}.")
+
+
+class Modules(list[Any]):
+    """A ModuleList."""
+
+
+class Config(Instance):
+    """A config whose every setting remembers its name."""
+
+    @classmethod
+    def of(cls, settings: dict[str, Any]) -> Config:
+        named = {
+            key: Known(value, f"config.{key}")
+            for key, value in settings.items()
+            if key.isidentifier() and not keyword.iskeyword(key)
+        }
+        return cls(attributes={**named, **_CALLING})
+
+    @property
+    def rope_scaling(self) -> Any:
+        return self.attributes.get("rope_scaling", self.get("rope_scaling", None))
+
+    def has(self, name: str) -> Any:
+        if not isinstance(name, str):
+            raise TypeError("a setting whose name comes from the config")
+        own = self.attributes.get(name, Known(None, f"config.{name}"))
+        from_file = own == Known(None, f"config.{name}")
+        return Known(name in self.attributes, f"hasattr(config, {name!r})") if from_file else True
+
+    def get(self, name: str, default: Any) -> Any:
+        if self.has(name) is True:
+            return self.attributes[name]
+        value = plain(self.attributes.get(name, default))
+        return Known(value, f"getattr(config, {name!r}, {code_of(default)})")
+
+
+@dataclass(frozen=True)
+class Method:
+    function: Definition
+    instance: Instance
+    owner: Definition
+
+
+@dataclass(frozen=True)
+class Super:
+    instance: Instance
+    after: Definition
+
+
+def lineage(definition: Definition) -> tuple[list[Definition], str]:
+    """A class and its ancestors, and the name of the first base that is a library's."""
+    classes, kind = [definition], ""
+    for base in definition.node.bases:
+        found = (
+            definition.file.lookup(base.id)
+            if isinstance(base, ast.Name)
+            else External(ast.unparse(base))
+        )
+        more, below = ([], found.last) if isinstance(found, External) else lineage(found)
+        classes, kind = classes + more, kind or below
+    return classes, kind

@@ -1,0 +1,196 @@
+"""What attributes and calls mean to the interpreter, and what it has had to assume."""
+
+from __future__ import annotations
+
+import ast
+import math
+from functools import partial
+from typing import Any
+
+from vllm_hijack.checkpoint.rope import rope_kind
+from vllm_hijack.port.reading import forms, library, tensors
+from vllm_hijack.port.reading.interpreter import Frame, Returned
+from vllm_hijack.port.reading.known import Known, Unreadable, derived, negated, plain
+from vllm_hijack.port.reading.objects import Config, Instance, Method, Super, lineage
+from vllm_hijack.port.reading.sources import Definition, External
+from vllm_hijack.port.reading.terms import Term, is_a, term, unknown
+
+#: What goes into a layer.
+INPUT = term("input")
+# They document a function, check its arguments or choose a kernel for the same arithmetic.
+_HARMLESS = (
+    "add_", "auto_docstring", "can_return_tuple", "check_model_inputs", "deprecate_kwarg",
+    "dynamic_rope_update", "no_grad", "property", "replace_return_docstrings", "staticmethod",
+    "use_kernel_forward_from_hub",
+)  # fmt: skip
+
+
+class World:
+    def __init__(self) -> None:
+        self.steps, self.in_config = 0, False
+        #: Conditions that held, by the layer that they are about or else by None.
+        self.assumed: dict[int | None, dict[str, None]] = {}
+        #: The decoder's layers, and for each call of one: it, what went in and what came out.
+        self.layers: list[Instance] = []
+        self.traced: list[tuple[Instance, Term, Term]] = []
+
+    def decide(self, test: Any) -> bool:
+        if isinstance(test, (Term, External)):
+            raise TypeError("not known before the model runs")
+        if isinstance(test, Known):
+            held = test if test.value else negated(test)
+            self.assumed.setdefault(test.layer, {})[held.code] = None
+        return bool(plain(test))
+
+    def set_rope_kind(self, module: Instance, config: Config) -> None:
+        scaling = config.rope_scaling
+        kind = rope_kind(plain(scaling))
+        module.attributes["rope_type"] = derived(kind, "rope_kind({})", scaling)
+
+    def attribute(self, owner: Any, name: str) -> Any:
+        if isinstance(owner, External):
+            return math.inf if name == "inf" else External(f"{owner.name}.{name}")
+        if isinstance(owner, Term):
+            if name in ("shape", "device", "dtype", "type"):
+                return term(name, owner)
+            return partial(library.call_torch, name, owner)
+        if isinstance(owner, Super):
+            classes = owner.instance.classes
+            return self._member(owner.instance, classes[classes.index(owner.after) + 1 :], name)
+        if isinstance(owner, Instance):
+            own = owner.attributes
+            return own[name] if name in own else self._member(owner, owner.classes, name)
+        return library.method_of_value(owner, name)
+
+    def _member(self, instance: Instance, classes: list[Definition], name: str) -> Any:
+        for owner in classes:
+            for node in owner.node.body:
+                if isinstance(node, ast.FunctionDef) and node.name == name:
+                    function = Definition(node, owner.file)
+                    decorators = _decorators(node)
+                    method = (
+                        function
+                        if "staticmethod" in decorators
+                        else Method(function, instance, owner)
+                    )
+                    return self.call(method, [], {}) if "property" in decorators else method
+                if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == name:
+                    return Frame(self, owner.file, {}).value(node.value)
+        return library.member(self, instance, name)
+
+    def call(self, function: Any, args: list[Any], named: dict[str, Any]) -> Any:
+        """NotImplemented for a function that is not known."""
+        if isinstance(function, External):
+            return library.call(self, function, args, named)
+        if isinstance(function, Instance):
+            return self._call_module(function, args, named)
+        if isinstance(function, Method):
+            node = function.function.node
+            if node.name == "_update_causal_mask":  # many lines, for padding and for each kernel
+                config = function.instance.attributes["config"]
+                return term(
+                    "mask",
+                    config.get("sliding_window", None)
+                    if "sliding_window" in ast.unparse(node)
+                    else None,
+                )
+            names = {"super": Super(function.instance, function.owner)}
+            return self._run(function.function, [function.instance, *args], named, names)
+        if not isinstance(function, Definition):
+            return function(*args, **named)
+        if isinstance(function.node, ast.ClassDef):
+            _decorators(function.node)
+            instance = Instance(*lineage(function))
+            self.call(self.attribute(instance, "__init__"), args, named)
+            return instance
+        # It only repeats key heads, in five dimensions, which terms don't have.
+        return (
+            args[0] if function.node.name == "repeat_kv" else self._run(function, args, named, {})
+        )
+
+    def _run(
+        self, function: Definition, args: list[Any], named: dict[str, Any], names: dict[str, Any]
+    ) -> Any:
+        _decorators(function.node)
+        frame, spec, named = Frame(self, function.file, names), function.node.args, dict(named)
+        positional = [*spec.posonlyargs, *spec.args]
+        defaults = [
+            *[None] * (len(positional) - len(spec.defaults)),
+            *spec.defaults,
+            *spec.kw_defaults,
+        ]
+        for index, (parameter, default) in enumerate(
+            zip([*positional, *spec.kwonlyargs], defaults)
+        ):
+            if index < min(len(args), len(positional)):
+                names[parameter.arg] = args[index]
+            else:
+                names[parameter.arg] = (
+                    named.pop(parameter.arg) if parameter.arg in named else frame.value(default)
+                )
+        for rest, value in ((spec.vararg, tuple(args[len(positional) :])), (spec.kwarg, named)):
+            if rest:
+                names[rest.arg] = value
+        try:
+            frame.run(function.node.body)
+        except Returned as returned:
+            return returned.args[0]
+        return None
+
+    def _call_module(self, module: Instance, args: list[Any], named: dict[str, Any]) -> Any:
+        forward = self.attribute(module, "forward")
+        if module in self.layers:
+            before = args.pop(0) if args else named.pop("hidden_states")
+            result = self.call(forward, [INPUT, *args], named)
+            self.traced.append((module, before, result[0] if isinstance(result, tuple) else result))
+            after = term("layer", len(self.traced))
+            return (after, *result[1:]) if isinstance(result, tuple) else after
+        parts = [part for _, part in module.parts()]
+        has_own_weights = parts and all(is_a(part, "parameter") for part in parts)
+        if has_own_weights and module.kind not in ("Linear", "Embedding") and len(args) == 1:
+            norm = forms.norm_of(self.call(forward, [INPUT], named), INPUT)
+            odd = unknown(f"{module.name}, whose arithmetic is that of no norm that they have")
+            return term("norm", norm, args[0]) if norm else odd
+        return self.call(forward, args, named)
+
+    def config_from(self, definition: Definition, saved: dict[str, Any]) -> Config:
+        """The config that its class would make of these settings, defaults and all."""
+        self.in_config = True
+        made = self.call(definition, [], saved)
+        self.in_config = False
+        settings = {name: value for name, value in made.attributes.items() if _is_data(value)}
+        aliases = self.call(External("getattr"), [made, "attribute_map", {}], {})
+        settings.update(
+            {alias: settings[name] for alias, name in aliases.items() if name in settings}
+        )
+        # As the layer's normaliser leaves them.
+        if settings.get("head_dim", 0) is None:
+            settings["head_dim"] = settings["hidden_size"] // settings["num_attention_heads"]
+        if settings.get("rope_scaling") and rope_kind(settings["rope_scaling"]) == "default":
+            settings["rope_scaling"] = None
+        return Config.of(settings)
+
+    def logits_of(self, model: Instance) -> Any:
+        forward = self.attribute(model, "forward")
+        offered = {
+            "position_ids": tensors.POSITIONS,
+            "cache_position": tensors.POSITIONS,
+            "use_cache": False,
+        }
+        taken = {parameter.arg for parameter in forward.function.node.args.args}
+        result = self.call(forward, [term("ids")], {k: v for k, v in offered.items() if k in taken})
+        return result.attributes["logits"] if isinstance(result, Instance) else result[0]
+
+
+def _decorators(node: Any) -> list[str]:
+    names = [
+        ast.unparse(getattr(own, "func", own)).rpartition(".")[2] for own in node.decorator_list
+    ]
+    for name in names:
+        if not name.startswith(_HARMLESS):
+            raise Unreadable(f"the reader doesn't know the decorator {name} on {node.name}")
+    return names
+
+
+def _is_data(value: Any) -> bool:
+    return value is None or isinstance(value, (str, int, float, list, tuple, dict))

@@ -1,1 +1,0 @@
-"""Prove a model on this machine, and bring a new one over."""

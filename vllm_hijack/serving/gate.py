@@ -1,0 +1,137 @@
+"""The gate that every request's body passes before vLLM's routes see it."""
+
+from __future__ import annotations
+
+import json
+from functools import cache
+from typing import Any
+
+from pydantic import ValidationError
+from starlette.middleware import Middleware
+from starlette.responses import JSONResponse
+
+from vllm_hijack.core import settings
+from vllm_hijack.core.errors import UnsupportedError
+from vllm_hijack.serving import body, fields
+from vllm_hijack.serving.api_key import route_paths
+
+from vllm.entrypoints.openai import protocol
+from vllm.transformers_utils.config import try_get_generation_config
+
+_GENERATING = {
+    "/v1/chat/completions": protocol.ChatCompletionRequest,
+    "/v1/completions": protocol.CompletionRequest,
+}
+# Routes that the program has added may take other bodies, and are left alone.
+_ROUTES = {*_GENERATING, "/v1/embeddings", "/tokenize", "/detokenize"}
+_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+def install(app: Any) -> None:
+    for switch in (settings.STRICT, settings.GENERATION_CONFIG):
+        settings.is_on(switch)  # a mistyped value stops the start, not each request
+    app.user_middleware.append(Middleware(Gate))  # innermost: no body is read without the key
+    for kind in (ValueError, UnsupportedError):  # the second is also a RuntimeError, which has one
+        app.add_exception_handler(kind, _refused)
+
+
+def refusal(message: str, status: int = 400) -> JSONResponse:
+    error = protocol.ErrorResponse(message=message, type="BadRequestError", code=status)
+    return JSONResponse(error.model_dump(), status)
+
+
+async def _refused(request: Any, error: Exception) -> JSONResponse:
+    return refusal(str(error), 500 if request.app.state.engine_client.errored else 400)
+
+
+class Gate:
+    def __init__(self, app: Any) -> None:
+        self._app = app
+        self._open_ids: set[str] = set()
+
+    async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
+        posted = scope["type"] == "http" and scope["method"] == "POST"
+        route = posted and next((path for path in route_paths(scope) if path in _ROUTES), None)
+        if not route:
+            return await self._app(scope, receive, send)
+        raw = await _read(scope, receive)
+        if raw is None:
+            limit = f"The request is larger than {body.MAX_BYTES >> 20} MiB. Send less at a time."
+            return await refusal(limit, 413)(scope, receive, send)
+        try:
+            request = await _prepare(body.parse(raw), route, scope["app"].state)
+            own_id = self._claim(request)
+        except UnsupportedError as error:
+            return await refusal(str(error))(scope, receive, send)
+
+        waiting = [{"type": "http.request", "body": json.dumps(request).encode()}]
+
+        async def replay() -> Any:
+            return waiting.pop() if waiting else await receive()
+
+        try:
+            await self._app(scope, replay, send)
+        finally:
+            self._open_ids -= own_id
+
+    def _claim(self, request: fields.Body) -> set[str]:
+        """Where a client may name its request, two of one name would get each other's replies."""
+        own_id = {request["request_id"]} if isinstance(request.get("request_id"), str) else set()
+        if own_id & self._open_ids:
+            raise UnsupportedError("A request with this request_id is running. Choose another.")
+        self._open_ids |= own_id
+        return own_id
+
+
+async def _read(scope: dict[str, Any], receive: Any) -> bytes | None:
+    """The body, or None as soon as it is known to be too large."""
+    if int(dict(scope["headers"]).get(b"content-length", 0)) > body.MAX_BYTES:
+        return None
+    raw = bytearray()
+    while len(raw) <= body.MAX_BYTES:
+        message = await receive()
+        raw += message.get("body", b"")
+        if not message.get("more_body") and len(raw) <= body.MAX_BYTES:
+            return bytes(raw)
+    return None
+
+
+async def _prepare(request: Any, route: str, state: Any) -> fields.Body:
+    if not isinstance(request, dict):
+        raise UnsupportedError("The request must be a JSON object.")
+    body.check_counts(request)
+    chat = state.openai_serving_chat
+    if "messages" in request:
+        tokenizer = await chat.engine_client.get_tokenizer(None)
+        template = request.get("chat_template") or chat.chat_template
+        fields.translate_messages(request, str(template or getattr(tokenizer, "chat_template", "")))
+    if kind := _GENERATING.get(route):
+        fields.translate(request, kind.model_fields)
+        if settings.is_on(settings.GENERATION_CONFIG):
+            unset = {
+                k: v for k, v in _defaults(chat.model_config).items() if request.get(k) is None
+            }
+            request.update(unset)
+        try:
+            kind.model_validate(dict(request))
+        except ValidationError as error:
+            problems = [f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()[:8]]
+            raise UnsupportedError("; ".join(p.lstrip(": ")[:300] for p in problems)) from None
+        except (AttributeError, LookupError, TypeError) as error:
+            # vLLM's validators read some fields before their types are checked.
+            raise UnsupportedError(
+                "tools, tool_choice, logprobs, top_logprobs or prompt_logprobs has the wrong type "
+                f"or shape: {type(error).__name__}: {error}"
+            ) from None
+    return request
+
+
+@cache
+def _defaults(model: Any) -> dict[str, Any]:
+    """The sampling settings that the checkpoint's generation_config.json states."""
+    config = try_get_generation_config(model.model, model.trust_remote_code, model.revision)
+    stated = config.to_diff_dict() if config else {}
+    defaults = {name: stated[name] for name in _SAMPLING if stated.get(name) is not None}
+    if defaults.get("top_k") == 0:  # transformers' way to say "all"
+        defaults["top_k"] = -1
+    return defaults

@@ -1,0 +1,221 @@
+"""What happens between `EngineArgs` and the first step, in the order in which it happens.
+
+Each function is a stage. It stands around the function of vLLM's that `original` calls, with that
+function's parameters. Each step within it has the id by which `vllm-hijack plan` shows it and
+`VLLM_HIJACK_SKIP` leaves it out; `patches/startup.py` has their records. What the stages find out
+goes into the model's `Facts`, which reach every worker.
+
+Planning imports this file, so vLLM and torch are imported only inside a stage.
+"""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+from vllm_hijack import families
+from vllm_hijack.checkpoint import DOWNLOAD_DIR, FOR_VLLM, setting
+from vllm_hijack.compat import configs, registry
+from vllm_hijack.core.errors import UnsupportedError
+from vllm_hijack.core.facts import facts_of
+from vllm_hijack.core.log import logger
+from vllm_hijack.core.settings import exported
+from vllm_hijack.layer import active_profile, on
+from vllm_hijack.startup import quiet
+
+# transformers asks whether CUDA is there. Asked the usual way, that spoils it for forked workers.
+_FORK_SAFE = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+
+# In the driver, and in the server's front end too.
+
+
+def take_arguments(original: Any, self: Any) -> Any:
+    """1. config.neuron_route: on a Neuron chip, choose between the SDK and XLA. It runs 2 to 8."""
+    from vllm_hijack.startup import neuron
+
+    return neuron.engine_config(original, self)
+
+
+def choose_device(original: Any, self: Any, device: str = "auto") -> None:
+    """2. platform.device: take the device from the profile."""
+    from vllm_hijack.runtime import device as devices
+
+    def infer() -> str | None:
+        try:
+            original(self, "auto")
+        except RuntimeError:
+            return None
+        return self.device_type
+
+    original(self, devices.choose_device(device, infer))
+    if self.device_type == active_profile().device.type:
+        self.device = devices.home()
+
+
+def make_model_config(original: Any, self: Any) -> Any:
+    """3. registry.download_dir: tell stages 4 to 7, which this runs, where downloads are kept."""
+    with setting(DOWNLOAD_DIR, self.download_dir):
+        return original(self)
+
+
+def read_config(original: Any, model: Any, trust_remote_code: bool, *a: Any, **k: Any) -> Any:
+    """4. Read config.json, while config.spelling and registry.own_code act on transformers."""
+    from vllm_hijack.checkpoint import remote
+    from vllm_hijack.checkpoint.config import normalise
+    from vllm_hijack.models.native.configs import lent_to_transformers
+    from vllm_hijack.models.windows import hide_from_vllm
+
+    from vllm.transformers_utils.config import ConfigFormat
+
+    if on("platform.quiet_start"):
+        quiet.install()
+    call, where = inspect.signature(original).bind(model, trust_remote_code, *a, **k), {}
+    if folder := remote.only_in_download_dir(str(model), call.arguments.get("revision")):
+        call.arguments["config_format"], where["cache_dir"] = ConfigFormat.HF, folder
+    lent = lent_to_transformers() if on("config.native_classes") else nullcontext()
+    with lent, setting(FOR_VLLM, True):
+        config = original(*call.args, **call.kwargs, **where)
+    if on("registry.kernel_names") and not trust_remote_code:
+        remote.drop_kernel_names(config)
+    if on("attention.gemma2_context"):
+        hide_from_vllm(config)
+    if on("config.normalise"):
+        normalise(config, {**call.arguments, **k})  # from 0.6.4 the rope arguments are among **k
+        configs.name_rope_kinds(config)
+    return config
+
+
+def choose_dtype(original: Any, config: Any, dtype: Any) -> Any:
+    """5. Settle what `dtype="auto"` means."""
+    auto = str(dtype).lower() == "auto"
+    if on("config.dtype") and auto:
+        stored = str(getattr(config, "torch_dtype", None) or "float32").removeprefix("torch.")
+        dtype = active_profile().defaults.dtype.get(stored, dtype)
+    chosen, family = original(config, dtype), families.by_type(config.model_type)
+    if on("config.gemma3_dtype") and family.overflows_in_float16 and str(chosen) == "torch.float16":
+        if not auto:
+            raise UnsupportedError(
+                f"The activations of {config.model_type} overflow in float16. Set dtype to "
+                "bfloat16 or float32."
+            )
+        return original(config, "bfloat16")
+    return chosen
+
+
+def choose_context(original: Any, hf_config: Any, *args: Any, **kwargs: Any) -> Any:
+    """6. config.gemma3_context: settle the longest sequence."""
+    if families.by_type(hf_config.model_type).scaled_context:
+        hf_config = copy.copy(hf_config)
+        hf_config.rope_scaling = None
+    return original(hf_config, *args, **kwargs)
+
+
+def choose_route(original: Any, self: Any, limit_mm_per_prompt: Any) -> Any:
+    """7. registry.choose: choose the model's class, before vLLM first asks its registry."""
+    from vllm_hijack.models import resolve
+
+    facts_of(self).download_dir = DOWNLOAD_DIR.get()
+    with exported(_FORK_SAFE):
+        resolve.settle(self)
+    return original(self, limit_mm_per_prompt)
+
+
+def check_engine(original: Any, self: Any) -> None:
+    """8. All of the engine's configs are made. Refuse what can't run, and complete the facts."""
+    from vllm_hijack.models import resolve
+    from vllm_hijack.models.backend.engine import fit
+    from vllm_hijack.serving.arrival import Limits
+    from vllm_hijack.startup import refusals
+
+    if not configs.is_whole(self):
+        return original(self)
+    model, staged = self.model_config, []
+    built_here = configs.models_of(self) if registry.builds_torch_model(self) else []
+    for own in built_here if on("registry.configure") else ():
+        route = resolve.route_of(own)
+        logger.info(
+            "%s runs as %s, by %s", own.model, route.architecture, resolve.WORDS[route.kind]
+        )
+        with exported(_FORK_SAFE):
+            if plan := refusals.by_route(self, own):
+                fit(route.architecture, plan, self)
+        if own is model and self.parallel_config.pipeline_parallel_size > 1 and route.pipelines:
+            staged.append(route.architecture)
+    if on("config.features"):
+        refusals.by_profile(self)
+    with registry.pipelined(staged):
+        original(self)  # vLLM's own checks
+    for own in built_here:
+        if on("config.native_prepare") and facts_of(own).is_native:
+            # A plugin may since have registered a class of its own under that name.
+            getattr(resolve.route_of(own).model_class, "prepare", lambda _: None)(own)
+        if on("config.static_limits") and own is model:
+            refusals.by_static_shapes(self)
+        if on("registry.limits"):
+            refusals.by_class(self, own)
+    if on("serving.arrival"):
+        facts_of(model).limits = Limits.of(self)
+
+
+def load_tokenizer(original: Any, tokenizer_name: Any, *args: Any, **kwargs: Any) -> Any:
+    """9. Load the tokenizer, while config.tokenizer_files acts on transformers."""
+    from vllm_hijack.checkpoint.tokenizer import accept_padding_side
+
+    with setting(FOR_VLLM, True):
+        tokenizer = original(tokenizer_name, *args, **kwargs)
+    return accept_padding_side(tokenizer) if on("config.tokenizer") else tokenizer
+
+
+# 10. The workers start, by patches in `patches/executor`. executor.select chooses the executor,
+#     executor.handover gives each worker the profile, executor.roll_call compares their plans, and
+#     executor.init_device opens the device. The rest happens in each worker.
+
+
+def load_model(original: Any, **parts: Any) -> Any:
+    """11. Build the model by stage 12, and fill it with the checkpoint's tensors."""
+    from vllm_hijack.checkpoint.heads import untie_if_different
+    from vllm_hijack.models import resolve, windows
+
+    given = configs.given_to(original, (), parts)
+    # The Transformers backend unties as it loads.
+    if on("registry.own_head") and not resolve.route_of(given.model_config).hf_class:
+        untie_if_different(given.model_config, given.load_config)
+    model = original(**parts)
+    if on("attention.layer_windows"):
+        windows.set_windows(model, given.model_config)
+    return model
+
+
+def build_model(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """12. Build the class that registry.resolve gives, and set up the way in for its tensors.
+
+    They pass the repairs, then the older layout, then the audit, which sees the class's own names.
+    """
+    from vllm_hijack.models import audit, repairs, resolve, rotary, weights
+
+    given = configs.given_to(original, args, kwargs)
+    config, outermost = given.model_config, configs.is_outermost(given)
+    module = on("registry.repairs") and outermost and resolve.stock_module(config)
+    with repairs.pretending(families.by_module(module), config) if module else nullcontext():
+        model = original(*args, **kwargs)
+    # Under these formats the first `load_weights` is a trainer's, and may be partial.
+    reads = outermost and given.load_config.load_format not in ("dummy", "sharded_state")
+    loads, family = hasattr(model, "load_weights"), families.by_type(config.hf_config.model_type)
+    if on("registry.audit") and loads and reads and not resolve.route_of(config).hf_class:
+        audit.audit_first_load(model, config, strict=resolve.route_of(config).kind == "model_type")
+    if on("registry.layouts") and loads and (family.older_names or family.experts):
+        weights.load_through(model, partial(weights.in_older_layout, family))
+    if module:
+        build = repairs.Build(
+            model, config.hf_config, given.cache_config, configs.quant_config(given)
+        )
+        build.repair(families.by_module(module))
+        rotary.set_rotary(model, config)
+    return model
+
+
+# 13. executor.cache_size sizes the KV cache and executor.lazy_cache allocates it. With static
+#     shapes, executor.static_warm_up compiles every graph. The engine can now take its first step.
