@@ -5,7 +5,7 @@ from pathlib import Path
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build_py import build_py
 
-# Python runs this line at start-up, so the variable alone switches the layer on.
+# Python runs this line at start-up, so the variable alone switches vllm_hijack on.
 START_UP_HOOK = 'import os; os.environ.get("VLLM_HIJACK_PROFILE") and __import__("vllm_hijack")\n'
 
 BESIDE_VLLM = [
@@ -66,7 +66,7 @@ setup(
         "vllm_hijack_profiles": "profiles",
     },
     package_data={"vllm_hijack": ["py.typed", "ops/cpu/src/*"], "vllm_hijack_profiles": ["*.toml"]},
-    # Floors are low so that installing the layer upgrades nothing in a deployment.
+    # Floors are low so that installing vllm_hijack upgrades nothing in a deployment.
     install_requires=["wrapt>=1.14", "packaging>=20", "tomli>=1.1; python_version < '3.11'"],
     extras_require={
         "vllm062": ["vllm==0.6.2", *BESIDE_VLLM],

@@ -1,4 +1,4 @@
-"""The built-in pack: every place where the layer changes vLLM, one folder a group.
+"""The built-in pack: every place where vllm_hijack changes vLLM, one folder a group.
 
 Planning imports these modules, so they import vLLM and torch only inside a patch.
 """

@@ -42,7 +42,7 @@ _EXPECT: dict[Any, tuple[str, ...]] = {
 PATCHES: list[Patch] = []
 
 
-def _step(id: str, stage: Any, reason: str, **options: Any) -> Patch:
+def _step(stage: Any, id: str, reason: str, **options: Any) -> Patch:
     declare = around(id, _TARGETS[stage], reason=reason, expect=_EXPECT.get(stage, ""), **options)
     PATCHES.append(declare(stage))
     return PATCHES[-1]
@@ -55,8 +55,8 @@ def within(patch: Patch, *own_stages: Any) -> None:
 
 
 _step(
-    "config.neuron_route",
     stages.take_arguments,
+    "config.neuron_route",
     """Send a model to transformers-neuronx if that computes it correctly, and else to XLA.
 
     For the SDK, a block is as long as a sequence whatever `device` and `max_model_len` were, and
@@ -64,121 +64,121 @@ _step(
     needs=Capability.NEURON_EXECUTOR,
 )
 _step(
-    "platform.device",
     stages.choose_device,
+    "platform.device",
     "Take the device from the profile, and refuse one that is absent or contradicts `device=`.",
     required=True,
 )
 download_dir = _step(
-    "registry.download_dir",
     stages.make_model_config,
+    "registry.download_dir",
     "Honour `download_dir` for a model's config and code. vLLM does so for weights only.",
 )
 within(download_dir, stages.read_config)
 _step(
-    "config.native_classes",
     stages.read_config,
+    "config.native_classes",
     "Read the configs of Qwen3 and Gemma 3, even on a transformers that is older than they are.",
 )
 _step(
-    "registry.kernel_names",
     stages.read_config,
+    "registry.kernel_names",
     "Without trust, blank the private config keys by which transformers fetches and runs code.",
     required=True,
 )
 _step(
-    "attention.gemma2_context",
     stages.read_config,
+    "attention.gemma2_context",
     "Give Gemma 2 its whole context. vLLM cuts it to the window of its alternate layers.",
     needs=_PORTABLE,
     requires="attention.layer_windows",
 )
 _step(
-    "config.normalise",
     stages.read_config,
+    "config.normalise",
     "Complete the config as vLLM's classes read it. Newer transformers drops or renames keys.",
 )
 _step(
-    "config.dtype",
     stages.choose_dtype,
+    "config.dtype",
     "Let the profile say what `dtype=auto` means. vLLM's float16 is the best choice only on a GPU.",
 )
 _step(
-    "config.gemma3_dtype",
     stages.choose_dtype,
+    "config.gemma3_dtype",
     "Keep Gemma 3 out of float16, in which it overflows. vLLM falls back on that.",
 )
 _step(
-    "config.gemma3_context",
     stages.choose_context,
+    "config.gemma3_context",
     "Keep Gemma 3 to its context. vLLM multiplies it by a rope factor that it already includes.",
 )
 _step(
-    "registry.choose",
     stages.choose_route,
+    "registry.choose",
     "Choose a model's route before the config asks the registry its first question.",
 )
 _step(
-    "registry.configure",
     stages.check_engine,
+    "registry.configure",
     "Log each model's route, and refuse before any weight loads what the route can't run.",
     requires="registry.resolve",
 )
 _step(
-    "config.features",
     stages.check_engine,
+    "config.features",
     "Refuse by name, before any weight loads, a setting or a model that the profile rules out.",
     required=True,
 )
 _step(
-    "config.native_prepare",
     stages.check_engine,
+    "config.native_prepare",
     "Let a native class refuse a config before any worker starts.",
     requires=("registry.choose", "registry.resolve"),
 )
 _step(
-    "config.static_limits",
     stages.check_engine,
+    "config.static_limits",
     "Refuse by name what can't run in static shapes on one core.",
     needs=Capability.STATIC_SHAPES,
     required=True,
 )
 _step(
-    "registry.limits",
     stages.check_engine,
+    "registry.limits",
     "Refuse by name a model's setting that its class would ignore and no repair covers.",
 )
 _step(
-    "config.tokenizer",
     stages.load_tokenizer,
+    "config.tokenizer",
     "Let an old tokenizer, such as ChatGLM's, take the `padding_side` that transformers passes.",
 )
 _step(
-    "registry.own_head",
     stages.load_model,
+    "registry.own_head",
     "Use a head that differs from the embedding, with a warning, though the config ties them.",
 )
 _step(
-    "attention.layer_windows",
     stages.load_model,
+    "attention.layer_windows",
     "Give each attention layer the window that transformers gives it.",
     needs=_PORTABLE,
     requires="attention.backend",
     required=True,
 )
 _step(
-    "registry.repairs",
     stages.build_model,
+    "registry.repairs",
     "Honour what a class silently ignores: rope scaling, biases, an untied head and the like.",
 )
 _step(
-    "registry.layouts",
     stages.build_model,
+    "registry.layouts",
     "Load tensors that are named and stacked as transformers 5 holds them.",
 )
 _step(
-    "registry.audit",
     stages.build_model,
+    "registry.audit",
     """Refuse a parameter that no tensor filled, where vLLM would run on uninitialised memory.
 
     For a class that was chosen by `model_type`, also refuse a tensor that it doesn't read.""",

@@ -46,6 +46,9 @@ def _entry(patch: Patch) -> str:
         f"{patch.how.capitalize()}s": ", ".join(f"`{target}`" for target in patch.targets),
         "vLLM": ", ".join(release for release in SUPPORTED if not patch.excuse(release)),
         "Needs": ", ".join(f"`{need.name}`" for need in patch.needs),
+        "Requires": ", ".join(f"`{id}`" for id in patch.requires),
+        "Stands outside": ", ".join(f"`{id}`" for id in patch.outside),
+        "Supersedes": ", ".join(f"`{id}`" for id in patch.supersedes),
         "If a target differs": "the start stops" if patch.required else "the patch steps aside",
         "Early": "must be on before its module is imported" if patch.early else "",
         "Needless from": patch.fixed_in,
@@ -66,7 +69,7 @@ def _features(packs: Packs) -> str:
     ]
     introduction = (
         "An engine that asks for a feature marked no is refused at start-up, by name. Without\n"
-        "`portable_runtime`, yes means that the layer leaves it to vLLM, whose own limits\n"
+        "`portable_runtime`, yes means that `vllm_hijack` leaves it to vLLM, whose own limits\n"
         "for the device apply. [Profiles](profiles.md) explains the evidence levels."
     )
     return _page("Features by profile", introduction, _table(rows))
@@ -82,7 +85,7 @@ def _models() -> str:
     table = [
         ["Architecture", "Route", "Evidence"],
         *([f"`{name}`", *rows[name]] for name in sorted(rows, key=str.lower)),
-        ["Any other name, with a `model_type` above", "That type's", "A claim about shape only"],
+        ["Any other name, with a `model_type` above", "That type's route", "Untested"],
     ]
     introduction = (
         "On the `cpu` profile, with vLLM 0.6.2 and transformers 4.57. Real and tiny weights both\n"

@@ -1,4 +1,4 @@
-"""The layer's state in this process: environment, then profile, plan and applied patches."""
+"""vllm_hijack's state in this process: environment, then profile, plan and applied patches."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from vllm_hijack.ops.cpu import library
 
 @dataclass(frozen=True)
 class Status:
-    """What the layer has done in this process so far. While it is off, all else is empty."""
+    """What vllm_hijack has done in this process so far. While it is off, all else is empty."""
 
     active: bool
     profile: str | None = None
@@ -68,13 +68,13 @@ def plan_for(settings: Settings, packs: Packs) -> Plan:
 
 
 def lasting_choice(settings: Settings, profile: Profile, packs: Packs) -> str:
-    """The choice of profile, spelt so that it means the same from any folder."""
+    """The choice of profile, written so that it means the same from any folder."""
     named = settings.profile == "auto" or settings.profile.lower() in packs.profiles
     return settings.profile if named else profile.path
 
 
 def start() -> None:
-    """Switch the layer on unless that was done or undone. Raises a remembered failure."""
+    """Switch vllm_hijack on unless that was done or undone. Raises a remembered failure."""
     # No lock once started: a thread may get here holding an import lock that the starter needs.
     if not _state.started:
         with _lock:
@@ -85,7 +85,7 @@ def start() -> None:
 
 
 def apply() -> None:
-    """Switch the layer on now, or again after `undo()`. If it is on, nothing changes."""
+    """Switch vllm_hijack on now, or again after `undo()`. If it is on, nothing changes."""
     with _lock:
         if _state.patcher is None and _state.failure is None:
             _state.started = False
@@ -116,17 +116,19 @@ def status() -> Status:
 
 
 def current_profile() -> Profile | None:
-    """The profile in force, or None while the layer is off."""
+    """The profile in force, or None while vllm_hijack is off."""
     start()
     return _state.patcher.plan.profile if _state.patcher else None
 
 
 def active_plan() -> Plan:
-    """The plan in force, for code that only runs while the layer is on."""
+    """The plan in force, for code that only runs while vllm_hijack is on."""
     if _state.patcher is None:
         start()
     if _state.patcher is None:
-        raise HijackError("The layer is switched off. Unset VLLM_HIJACK_PROFILE, or call apply().")
+        raise HijackError(
+            "vllm_hijack is switched off. Unset VLLM_HIJACK_PROFILE, or call apply()."
+        )
     return _state.patcher.plan
 
 
@@ -192,7 +194,7 @@ def _plan(settings: Settings) -> Plan:
     for decision in plan.decisions:
         if decision.mismatch:
             logger.warning("%s steps aside: %s", decision.patch.id, decision.reason)
-    # With the variable set, the start-up hook arms the layer in every child process.
+    # With the variable set, the start-up hook arms vllm_hijack in every child process.
     _state.cleanup.enter_context(exported({PROFILE: lasting_choice(settings, plan.profile, packs)}))
     return plan
 

@@ -1,4 +1,4 @@
-"""The layer against transformers and llama.cpp, in turns on the same cores. Writes JSON.
+"""vllm_hijack against transformers and llama.cpp, in turns on the same cores. Writes JSON.
 
 Each engine lives in a process of its own, and sleeps while another runs.
 """

@@ -34,11 +34,10 @@ def backend(original: Any, *args: Any, **kwargs: Any) -> type:
 )
 def cpu_backend(original: Any, *args: Any, **kwargs: Any) -> type:
     """Attend with the native kernel, which reads the paged cache in place."""
-    from vllm_hijack.runtime.attention import PortableBackend
     from vllm_hijack.runtime.cpu.attention import CpuBackend
 
     chosen = original(*args, **kwargs)
-    return CpuBackend if chosen is PortableBackend else chosen
+    return CpuBackend if issubclass(CpuBackend, chosen) else chosen  # a pack's own stays
 
 
 @around(

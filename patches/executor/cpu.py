@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from vllm_hijack import Capability, patch
 
 _LAYERS, _MODELS = "vllm.model_executor.layers", "vllm.model_executor.models"
 _NEEDS = (Capability.PORTABLE_RUNTIME, Capability.CPU_KERNELS)
+_kernel = partial(patch, how="replace", needs=_NEEDS)
 # Every class whose forward is Llama's.
 _MLPS = (
     "baichuan.BaiChuan", "commandr.Cohere", "deepseek.Deepseek", "deepseek_v2.DeepseekV2",
@@ -42,12 +44,10 @@ def cpu_head(original: Any) -> Any:
     return layers.linear(original, widened=True)
 
 
-@patch(
+@_kernel(
     "executor.cpu_norm",
     f"{_LAYERS}.layernorm.RMSNorm.forward_native",
-    how="replace",
     expect=("d338399f2bd6", "97fe37646780"),
-    needs=_NEEDS,
     requires="executor.native_ops",
 )
 def cpu_norm(original: Any) -> Any:
@@ -64,12 +64,10 @@ def cpu_gemma_norm(original: Any) -> Any:
     return layers.gemma_norm(original)
 
 
-@patch(
+@_kernel(
     "executor.cpu_gate",
     [f"{_LAYERS}.activation.{name}.forward_native" for name in ("SiluAndMul", "GeluAndMul")],
-    how="replace",
     expect=("01d61a251c85", "d52eb75c0ba3"),
-    needs=_NEEDS,
     requires="executor.native_ops",
 )
 def cpu_gate(original: Any) -> Any:
@@ -79,12 +77,10 @@ def cpu_gate(original: Any) -> Any:
     return layers.gate(original)
 
 
-@patch(
+@_kernel(
     "executor.cpu_rotary",
     f"{_LAYERS}.rotary_embedding.RotaryEmbedding.forward_native",
-    how="replace",
     expect="1148fcde7286",
-    needs=_NEEDS,
     requires="executor.native_ops",
 )
 def cpu_rotary(original: Any) -> Any:
@@ -94,12 +90,10 @@ def cpu_rotary(original: Any) -> Any:
     return layers.rotary(original)
 
 
-@patch(
+@_kernel(
     "executor.cpu_mlp",
     [f"{_MODELS}.{name}MLP.forward" for name in _MLPS],
-    how="replace",
     expect=("5108b23d1ac7", "9ec3bb35502b"),
-    needs=_NEEDS,
     requires=("executor.cpu_linear", "executor.cpu_gate"),
 )
 def cpu_mlp(original: Any) -> Any:
@@ -109,12 +103,10 @@ def cpu_mlp(original: Any) -> Any:
     return fusion.mlp_forward(original)
 
 
-@patch(
+@_kernel(
     "executor.cpu_layer",
     [f"{_MODELS}.{name}DecoderLayer.forward" for name in _DECODERS],
-    how="replace",
     expect=("53431385ae33", "6c7521056c4f"),
-    needs=_NEEDS,
     requires=(
         "attention.cpu_backend",
         "executor.cpu_linear",
@@ -133,12 +125,10 @@ def cpu_layer(original: Any) -> Any:
     return fusion.layer_forward(original)
 
 
-@patch(
+@_kernel(
     "executor.cpu_stack",
     [f"{_MODELS}.{name}Model.forward" for name in ("llama.Llama", "qwen2.Qwen2")],
-    how="replace",
     expect=("8d806742aeab", "edc34c5320d7"),
-    needs=_NEEDS,
     requires=("executor.cpu_layer", "executor.cpu_mlp", "attention.packed_qkv"),
 )
 def cpu_stack(original: Any) -> Any:
@@ -148,13 +138,7 @@ def cpu_stack(original: Any) -> Any:
     return fusion.model_forward(original)
 
 
-@patch(
-    "executor.cpu_sampler",
-    f"{_LAYERS}.sampler.Sampler.forward",
-    how="replace",
-    expect="d0450eea7503",
-    needs=_NEEDS,
-)
+@_kernel("executor.cpu_sampler", f"{_LAYERS}.sampler.Sampler.forward", expect="d0450eea7503")
 def cpu_sampler(original: Any) -> Any:
     """Pick tokens straight from the logits, in a step that needs no table of probabilities."""
     from vllm_hijack.runtime.cpu import sampler

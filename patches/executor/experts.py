@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from vllm_hijack import Capability, layer, patch
 
+_kernel = partial(patch, how="replace", needs=Capability.PORTABLE_RUNTIME)
 _MODULE = "vllm.model_executor.layers.fused_moe.fused_moe"
 
 
@@ -16,13 +18,7 @@ def _op(name: str) -> Any:
     return getattr(moe, f"{name}_statically" if static else name)
 
 
-@patch(
-    "executor.expert_routing",
-    f"{_MODULE}.fused_topk",
-    how="replace",
-    expect="3a562edd2ad3",
-    needs=Capability.PORTABLE_RUNTIME,
-)
+@_kernel("executor.expert_routing", f"{_MODULE}.fused_topk", expect="3a562edd2ad3")
 def expert_routing(original: Any) -> Any:
     """Choose each token's experts with PyTorch ops. vLLM's kernel is CUDA's."""
     route = _op("route")
@@ -33,13 +29,7 @@ def expert_routing(original: Any) -> Any:
     return fused_topk
 
 
-@patch(
-    "executor.experts",
-    f"{_MODULE}.fused_experts",
-    how="replace",
-    expect=("07129f814a1c", "c56035794e8b"),
-    needs=Capability.PORTABLE_RUNTIME,
-)
+@_kernel("executor.experts", f"{_MODULE}.fused_experts", expect=("07129f814a1c", "c56035794e8b"))
 def experts(original: Any) -> Any:
     """Run unquantised experts with PyTorch ops. vLLM's kernel is Triton's."""
     mix = _op("mix")
@@ -54,13 +44,11 @@ def experts(original: Any) -> Any:
     return fused_experts
 
 
-@patch(
+@_kernel(
     "executor.expert_layer",
     "vllm.model_executor.layers.fused_moe.layer.UnquantizedFusedMoEMethod.apply",
-    how="replace",
     expect="8b4fb110b6d2",
     since="0.6.4",
-    needs=Capability.PORTABLE_RUNTIME,
 )
 def expert_layer(original: Any) -> Any:
     """Give the layer of experts its kernel. vLLM imports one only where it has found a GPU."""

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import weakref
+from functools import partial
 from typing import Any
 
 from vllm_hijack import Capability, around
 from vllm_hijack.runtime import collectives
 
+_portable = partial(around, needs=Capability.PORTABLE_RUNTIME, required=True)
 _GROUP = "vllm.distributed.parallel_state.GroupCoordinator"
 
 
-@around(
+@_portable(
     "executor.communicators",
     f"{_GROUP}.__init__",
     expect="(self, group_ranks, local_rank, torch_distributed_backend, use_pynccl, ...)",
-    needs=Capability.PORTABLE_RUNTIME,
-    required=True,
 )
 def communicators(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
     """Build no CUDA communicator, and no shared-memory queue.
@@ -30,14 +30,12 @@ def communicators(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         self.device = open_device(self.local_rank)
 
 
-plain = around(
+plain = _portable(
     "executor.collectives",
     f"{_GROUP}.all_reduce",
     reason="Use the collectives that every backend has. On a CPU, vLLM's all-reduce needs IPEX.",
     how="replace",
     expect=("(self, input_)", "d524cb10c945", "9d38ad136b22", "c3476a0e015a"),
-    needs=Capability.PORTABLE_RUNTIME,
-    required=True,
 )(collectives.all_reduce)
 _ALL_GATHER = ("(self, input_, dim)", "5014cdc2f987", "deff236f11fa")
 _GATHER = ("(self, input_, dst, dim)", "97de18373f8a", "ec2bb5a7c22f")

@@ -18,7 +18,7 @@ from vllm_hijack.core.settings import exported, sizes
 from vllm_hijack.neuron import steps
 from vllm_hijack.neuron.compile_cache import retried_if_stale
 
-_NEEDS = Capability.NEURON_EXECUTOR
+_neuron = partial(around, needs=Capability.NEURON_EXECUTOR)
 _LOADER = "vllm.model_executor.model_loader.neuron"
 _EXECUTOR = "vllm.executor.neuron_executor.NeuronExecutor"
 _SCHEDULER = "vllm.core.scheduler.Scheduler"
@@ -29,7 +29,7 @@ _FORWARD = {
 _HOST_SAMPLING = "NEURON_ON_DEVICE_SAMPLING_DISABLED"
 
 
-@around("executor.neuron_batches", f"{_SCHEDULER}.__init__", how="decorate", needs=_NEEDS)
+@_neuron("executor.neuron_batches", f"{_SCHEDULER}.__init__", how="decorate")
 def batches(
     original: Any, self: Any, scheduler_config: Any, cache_config: Any, *args: Any, **kwargs: Any
 ) -> None:
@@ -50,19 +50,11 @@ def can_append(original: Any, self: Any, seq_group: Any, *args: Any, **kwargs: A
 
 
 batches.also(_FORWARD)(steps.in_slot_order)
-short_prompts = around(
-    "executor.neuron_short_prompts",
-    _FORWARD,
-    how="decorate",
-    needs=_NEEDS,
-    outside="executor.neuron_batches",
+short_prompts = _neuron(
+    "executor.neuron_short_prompts", _FORWARD, how="decorate", outside="executor.neuron_batches"
 )(steps.at_least_two_wide)
-checked = around(
-    "executor.neuron_steps",
-    f"{_EXECUTOR}.execute_model",
-    how="replace",
-    expect="bc20ea91f81c",
-    needs=_NEEDS,
+checked = _neuron(
+    "executor.neuron_steps", f"{_EXECUTOR}.execute_model", how="replace", expect="bc20ea91f81c"
 )(steps.execute_model)
 checked.also(f"{_EXECUTOR}.check_health", expect="16126b5065ff")(steps.check_health)
 
@@ -79,7 +71,7 @@ async def check_health_async(original: Any, self: Any) -> None:
     self.check_health()
 
 
-@around("executor.neuron_checkpoint", f"{_LOADER}.get_neuron_model", needs=_NEEDS)
+@_neuron("executor.neuron_checkpoint", f"{_LOADER}.get_neuron_model")
 def checkpoint(
     original: Any, model_config: Any, parallel_config: Any, scheduler_config: Any
 ) -> Any:
@@ -94,23 +86,19 @@ def checkpoint(
         return original(model_config, parallel_config, scheduler_config)
 
 
-@around(
-    "executor.neuron_recompile",
-    f"{_LOADER}.get_neuron_model",
-    needs=_NEEDS,
-    outside="executor.neuron_checkpoint",
+@_neuron(
+    "executor.neuron_recompile", f"{_LOADER}.get_neuron_model", outside="executor.neuron_checkpoint"
 )
 def recompile(original: Any, model_config: Any, parallel_config: Any, scheduler_config: Any) -> Any:
     """On a stale entry of the compile cache, compile once more in a fresh folder."""
     return retried_if_stale(partial(original, model_config, parallel_config, scheduler_config))
 
 
-@around(
+@_neuron(
     "executor.neuron_no_split",
     f"{_LOADER}._is_pretrained_neuron_checkpoint",
     how="replace",
     expect="051ccb270f81",
-    needs=_NEEDS,
     fixed_in="0.6.4",
 )
 def no_split(original: Any, model_name_or_path: str) -> bool:
@@ -118,24 +106,22 @@ def no_split(original: Any, model_name_or_path: str) -> bool:
     return True
 
 
-@around(
+@_neuron(
     "executor.neuron_buckets",
     f"{_LOADER}._get_buckets",
     how="replace",
     expect=("(env, default_value)", "8999f665f146"),
-    needs=_NEEDS,
 )
 def buckets(original: Any, env: str, default_value: list[int]) -> list[int]:
     """Use the buckets that were checked at start-up. To vLLM an empty variable means none."""
     return sizes(env) or default_value
 
 
-@around(
+@_neuron(
     "executor.neuron_sampling",
     "vllm.worker.neuron_model_runner.NeuronModelRunner.__init__",
     expect=("(self, model_config, ...)", "(self, vllm_config)"),
     since="0.6.3",
-    needs=_NEEDS,
 )
 def sampling(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
     """Sample on the host. On the device vLLM drops seeds, penalties and guided decoding."""
@@ -148,7 +134,7 @@ def sampling(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
 
 
-@around(
+@_neuron(
     "executor.neuron_profiling",
     [
         f"vllm.engine.{engine}.{verb}_profile"
@@ -159,7 +145,6 @@ def sampling(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         )
         for verb in ("start", "stop")
     ],
-    needs=_NEEDS,
     requires="config.neuron_route",
 )
 def profiling(original: Any, self: Any) -> Any:

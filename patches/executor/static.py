@@ -8,13 +8,13 @@ from typing import Any
 from vllm_hijack import Capability, around, layer
 from vllm_hijack.neuron.compile_cache import retried_if_stale
 
-_WORKER, _NEEDS = "vllm.worker.worker.Worker", Capability.STATIC_SHAPES
+_static = partial(around, needs=Capability.STATIC_SHAPES)
+_WORKER = "vllm.worker.worker.Worker"
 
 
-@around(
+@_static(
     "executor.static_model",
     f"{_WORKER}.load_model",
-    needs=_NEEDS,
     requires="attention.static_backend",
     required=True,
 )
@@ -28,12 +28,7 @@ def static_model(original: Any, self: Any) -> None:
     runner.model = StaticModel(runner.model, buckets_of(self), runner.vocab_size)
 
 
-@around(
-    "executor.static_warm_up",
-    f"{_WORKER}._warm_up_model",
-    needs=_NEEDS,
-    requires="executor.static_model",
-)
+@_static("executor.static_warm_up", f"{_WORKER}._warm_up_model", requires="executor.static_model")
 def static_warm_up(original: Any, self: Any) -> None:
     """Compile every graph at start-up, so that no request waits for the compiler."""
     engine, swaps = self.cache_engine[0], layer.active_profile().supports(Capability.SWAP)
@@ -41,11 +36,8 @@ def static_warm_up(original: Any, self: Any) -> None:
     original(self)
 
 
-@around(
-    "executor.static_recompile",
-    f"{_WORKER}.initialize_cache",
-    needs=_NEEDS,
-    requires="executor.static_warm_up",
+@_static(
+    "executor.static_recompile", f"{_WORKER}.initialize_cache", requires="executor.static_warm_up"
 )
 def static_recompile(original: Any, self: Any, num_gpu_blocks: int, num_cpu_blocks: int) -> None:
     """On a stale entry of Neuron's compile cache, warm up once more in a fresh folder.

@@ -1,4 +1,4 @@
-"""The profile picks the device."""
+"""Keep vLLM to the profile's device, where it would reach for a GPU."""
 
 from __future__ import annotations
 
@@ -61,13 +61,34 @@ def memory_usage(original: Any, self: Any) -> float:
 
 
 @around(
+    "platform.cuda_literals",
+    (
+        "vllm.worker.model_runner.GPUModelRunnerBase.load_model",
+        "vllm.multimodal.registry.MultiModalRegistry.map_input",
+        "vllm.lora.punica.convert_mapping",
+        "vllm.spec_decode.spec_decode_worker.SpecDecodeWorker.init_device",
+    ),
+    how="decorate",
+    expect=("(self)", "(self, model_config, ...)", "(mapping, ...)"),
+    needs=Capability.PORTABLE_RUNTIME,
+    required=True,
+)
+def cuda_literals(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Put on the profile's device what some models, LoRA and speculation put on "cuda"."""
+    from vllm_hijack.runtime.redirect import CudaRedirect
+
+    with CudaRedirect():
+        return original(*args, **kwargs)
+
+
+@around(
     "platform.quiet_start",
     "vllm.logger.init_logger",
     needs=Capability.PORTABLE_RUNTIME,
     outside="dependencies.other_torch",
 )
 def quiet_start(original: Any, name: str) -> Any:
-    """Leave out of the log vLLM's warnings about a GPU that the profile doesn't use."""
+    """Leave out of the log the warnings that every good start would print, mostly about a GPU."""
     quiet.install()
     return original(name)
 

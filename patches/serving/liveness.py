@@ -8,13 +8,17 @@ from vllm_hijack import around, patch
 from vllm_hijack.core.settings import STEP_SECONDS, number
 
 
+def _step_seconds() -> float:
+    # A full batch of a large model takes minutes on a CPU. An hour means that the step is stuck.
+    return number(STEP_SECONDS, "seconds") or 3600
+
+
 @patch(
     "serving.long_steps", "vllm.engine.async_llm_engine.ENGINE_ITERATION_TIMEOUT_S", how="decorate"
 )
 def long_steps(original: float) -> float:
     """Give a step an hour, or `VLLM_ENGINE_ITERATION_TIMEOUT_S`. vLLM gives up after 30 or 60 s."""
-    # A full batch of a large model takes minutes on a CPU. An hour means that the step is stuck.
-    return number(STEP_SECONDS, "seconds") or 3600
+    return _step_seconds()
 
 
 @long_steps.also(
@@ -24,7 +28,7 @@ def long_steps(original: float) -> float:
 def long_heartbeat(original: Any) -> Any:
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
-        self.last_alive_threshold = max(self.last_alive_threshold, long_steps.function(0))
+        self.last_alive_threshold = max(self.last_alive_threshold, _step_seconds())
 
     return init
 

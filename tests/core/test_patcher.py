@@ -9,7 +9,7 @@ import textwrap
 
 import pytest
 
-from vllm_hijack import PatchError, patch
+from vllm_hijack import PatchError, around, patch
 from vllm_hijack.core.finder import FINDER
 from vllm_hijack.core.patcher import Patcher
 from vllm_hijack.core.plan import make_plan
@@ -273,3 +273,60 @@ def test_a_wrapper_gets_its_instance_whatever_else_is_on_the_method(bench):
     wrapper = declare("toy.lib.Thing.method", lambda f, self, a, k: self.x + f(*a), id="test.a")
     bench.start(wrapper, adding("toy.lib.Thing.method", how="decorate", id="test.z"))
     assert lib().Thing(100).method(1) == 111
+
+
+def direct(target, function, id="test.one", **options):
+    return around(id, f"toy.lib.{target}", reason="For a test.", **options)(function)
+
+
+@pytest.mark.parametrize("how", ["wrap", "decorate", "replace"])
+@pytest.mark.parametrize("name", USES)
+def test_a_direct_function_takes_each_kind_of_target(bench, name, how):
+    original = raw(name)
+    patcher = bench.start(direct(name, lambda f, *args: f(*args) + 10, how=how))
+    assert USES[name](lib()) == 11
+    patcher.undo()
+    assert raw(name) is original
+
+
+@pytest.mark.parametrize("how", ["wrap", "decorate"])
+def test_a_direct_function_gets_self_and_cls_however_it_is_called(bench, how):
+    class Other(lib().Thing):
+        pass
+
+    bench.start(
+        direct("Thing.method", lambda f, self, x: self.x + f(self, x), how=how),
+        direct("Thing.class_method", lambda f, cls, x: (cls, f(cls, x)), "test.b", how=how),
+    )
+    assert Other(100).method(x=1) == lib().Thing.method(Other(100), 1) == 101
+    assert Other.class_method(1) == Other().class_method(x=1) == (Other, 1)
+
+
+def marking(id, name="function", **options):
+    return direct(name, lambda f, *args: f"{id}({f(*args)})", id, **options)
+
+
+def test_patches_stack_as_they_are_declared_and_not_by_the_alphabet(bench):
+    bench.start(marking("m.m"), marking("z.z", outside="b.b"), marking("b.b"), marking("a.a"))
+    assert lib().function(1) == "a.a(z.z(b.b(m.m(1))))"
+
+
+@pytest.mark.parametrize("name", ["Thing.method", "Thing.static", "Thing.class_method"])
+def test_every_form_stacks_on_every_other(bench, name):
+    bench.start(
+        declare(f"toy.lib.{name}", lambda f, _, a, k: f"wrapt({f(*a)})", id="a.wrapt"),
+        marking("b.proxy", name),
+        declare(f"toy.lib.{name}", lambda f: lambda *a: f"plain({f(*a)})", "decorate", "c.plain"),
+        marking("d.proxy", name),
+        marking("e.new", name, how="replace"),
+    )
+    assert USES[name](lib()) == "wrapt(d.proxy(plain(b.proxy(e.new(1)))))"
+
+
+def test_a_function_that_patches_share_runs_once(bench):
+    def stage(original, x):
+        return original(x) + 10
+
+    patcher = bench.start(direct("function", stage), direct("function", stage, "test.two"))
+    assert lib().function(1) == 11
+    assert [status.state for status in patcher.status()] == ["applied", "applied"]

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from vllm_hijack import Capability, PatchError, patch
+from vllm_hijack import Capability, PatchError, around, patch
 from vllm_hijack.core.plan import make_plan
 from vllm_hijack.core.profile import Profile
 from vllm_hijack.core.settings import Settings
@@ -186,3 +186,98 @@ def test_naming_a_release_names_its_post_releases_and_not_the_reverse(define):
 def test_a_moved_target_needs_real_releases():
     with pytest.raises(PatchError, match="'latest' is not a release"):
         declare(target={"latest": "planned.f"})
+
+
+@pytest.mark.parametrize(
+    ("release", "selected"), [("0.6.2", False), ("0.6.3", True), ("0.8.5.post1", True)]
+)
+def test_a_range_of_releases_may_be_open(define, release, selected):
+    [decision] = decide(declare(since="0.6.3"), release=release).decisions
+    assert (decision.selected, "0.6.3 and later" in decision.reason) == (selected, not selected)
+
+
+def reasons(plan):
+    return {d.patch.id: d.selected or d.reason for d in plan.decisions}
+
+
+def test_skipping_a_patch_turns_off_those_that_require_it(define):
+    chain = [declare("c.one", requires="b.one"), declare("b.one", requires="a.one", required=True)]
+    plan = decide(*chain, declare("a.one"), declare("d.one"), skip=["a.one"])
+    cause = "requires a.one, which is off: skipped by VLLM_HIJACK_SKIP"
+    assert reasons(plan) == {
+        "a.one": "skipped by VLLM_HIJACK_SKIP",
+        "b.one": cause,
+        "c.one": f"requires b.one, which is off: {cause}",
+        "d.one": True,
+    }
+    assert plan.problems == []
+
+
+def test_a_required_patch_stops_the_start_if_what_it_requires_does_not_fit(define):
+    plan = decide(declare("a.one", expect="(x)"), declare("b.one", requires="a.one", required=True))
+    [problem] = plan.problems
+    assert "b.one does not fit: requires a.one, which is off: planned.f has signature" in problem
+
+
+def test_a_patch_that_supersedes_a_requirement_meets_it(define):
+    patches = [declare("a.one"), declare("b.one", requires="a.one")]
+    assert decide(*patches, declare("c.one", supersedes="a.one")).ids == {"b.one", "c.one"}
+    lacking = [declare("c.one", supersedes="a.one", requires="d.one"), declare("d.one")]
+    assert decide(*patches, *lacking, skip=["d"]).ids == {"a.one", "b.one"}
+
+
+def test_patches_may_require_each_other(define):
+    pair = declare("a.one", requires="b.one"), declare("b.one", requires="a.one")
+    assert (len(decide(*pair).ids), len(decide(*pair, skip=["b"]).ids)) == (2, 0)
+
+
+def test_a_capability_that_this_machine_cannot_use_says_why(define):
+    plan = make_plan(
+        [declare(needs=Capability.LORA)], "0.6.2", PROFILE, (), {Capability.LORA: "no"}
+    )
+    assert reasons(plan) == {"test.one": "no"}
+
+
+@pytest.mark.parametrize("relation", ["requires", "outside"])
+def test_a_mistyped_relation_gets_the_nearest_id(define, relation):
+    with pytest.raises(PatchError, match=r"b\.one names 'a\.on'.*Did you mean 'a\.one'"):
+        decide(declare("a.one"), declare("b.one", **{relation: "a.on"}))
+
+
+def test_an_order_that_cannot_be_kept_is_refused(define):
+    with pytest.raises(PatchError, match=r"outside=: a\.one > b\.one > a\.one"):
+        decide(declare("a.one", outside="b.one"), declare("b.one", outside="a.one"))
+    with pytest.raises(PatchError, match=r"b\.one can't stand outside a\.one"):
+        decide(declare("a.one"), declare("b.one", how="replace", outside="a.one"))
+
+
+@pytest.mark.parametrize(
+    ("function", "selected"),
+    [
+        (lambda original, a, b=1: None, True),
+        (lambda original, a, *args, **kwargs: None, True),
+        (lambda original, *args: None, True),
+        (lambda original, a: None, False),
+        (lambda original, b, a: None, False),
+        (lambda original, a, *, b: None, False),
+    ],
+)
+def test_a_direct_function_expects_its_own_signature(define, function, selected):
+    assert bool(decide(around("a.one", "planned.f", reason="Why.")(function)).ids) == selected
+
+
+def test_each_function_of_a_patch_must_fit_its_own_target(define):
+    define(PLAIN + "def g(c): pass")
+    record = around("a.one", "planned.f", reason="Why.")(lambda original, a, b: None)
+    record.also("planned.g")(lambda original, a, b: None)
+    assert "planned.g has signature '(c)'" in reasons(decide(record))["a.one"]
+
+
+def test_a_replacement_that_names_a_signature_too_fits_other_code(define):
+    assert decide(declare(how="replace", expect=("(a, b)", "0123456789ab"))).ids
+    assert not decide(declare(how="replace", expect=("(a)", define(PLAIN).fingerprint))).ids
+
+
+def test_a_class_is_found_though_its_name_is_rebound(define):
+    source = "class f:\n  def g(self, a): ...\nif FLAG:\n  f = Other"
+    assert define(source, "f.g").signature == "(self, a)"

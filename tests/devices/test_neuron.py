@@ -36,6 +36,8 @@ if since("0.6.4"):
     del _BY_PATCH["executor.neuron_no_split"]
 _BY_PATCH["executor.neuron_checkpoint"] = "rope_parameters"
 NEEDED = list(_BY_PATCH.values())
+#: Where the symptom beside the other patches is not that on stock 0.6.2.
+WHEN_SKIPPED = {}
 
 
 @pytest.fixture(scope="module")
@@ -129,6 +131,16 @@ def judge(result):
         assert_matches(*result)
 
 
+def assert_faulty(result, symptom):
+    if symptom:
+        assert isinstance(result, Failure), "there is no such fault"
+        assert symptom in result.trace, result.trace
+    else:
+        outcome(result)
+        with pytest.raises(AssertionError):
+            judge(result)
+
+
 def of(results, how, name):
     if name not in results.get(how, ()):
         pytest.skip("it is reproduced on 0.6.2 with its own torch")
@@ -137,29 +149,19 @@ def of(results, how, name):
 
 @pytest.mark.parametrize("sdk", ["0.12", "0.13"])
 @pytest.mark.parametrize("name", NAMES)
-def test_it_is_mended(results, name, sdk):
+def test_it_is_fixed(results, name, sdk):
     judge(results[sdk][name])
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_on_stock(results, name):
     result, symptom = of(results, "stock", name), FAULTS[name].symptom
-    if symptom is None:
-        judge(result)
-    elif symptom:
-        assert isinstance(result, Failure), "stock has no such fault"
-        assert symptom in result.trace, result.trace
-    else:
-        outcome(result)
-        with pytest.raises(AssertionError):
-            judge(result)
+    judge(result) if symptom is None else assert_faulty(result, symptom)
 
 
 @pytest.mark.parametrize("name", NEEDED)
 def test_its_patch_is_needed(results, name):
-    result = of(results, "skipped", name)
-    with pytest.raises(AssertionError):
-        judge(result)
+    assert_faulty(of(results, "skipped", name), WHEN_SKIPPED.get(name, FAULTS[name].symptom))
 
 
 @only_before("0.6.3", "sampling is on the device")

@@ -199,6 +199,13 @@ def kind_of_model(model, **arguments):
     return type(runner.model).__name__, complete(llm), os.environ.get("NEURON_CC_FLAGS")
 
 
+def compiles(model):
+    from vllm.model_executor.layers import rotary_embedding
+
+    rotary_embedding._ROPE_DICT.clear()  # earlier engines have moved its tables to the device
+    assert kind_of_model(model)[0] == "StaticModel", "the model stayed on the host"
+
+
 def features(models):
     llama = models["llama"]
     results = {
@@ -226,8 +233,8 @@ def features(models):
         "config.static_limits": lambda: make_llm(
             models["qwen2"], **SMALL, quantization="neuron_quant"
         ),
-        "attention.static_backend": lambda: watched(models["qwen2"], SMALL, PROMPTS),
-        "executor.static_model": lambda: watched(models["qwen2"], SMALL, PROMPTS),
+        "attention.static_backend": lambda: compiles(models["qwen2"]),
+        "executor.static_model": lambda: compiles(models["qwen2"]),
         "executor.static_warm_up": lambda: watched(
             models["qwen2"], {"max_model_len": 112}, PROMPTS
         ),
@@ -309,10 +316,16 @@ def test_the_neuron_profiles_choose_a_route(results, models, case, model, kind):
 
 
 @pytest.mark.parametrize(
-    "patch", ["attention.static_backend", "executor.static_model", "executor.static_recompile"]
+    ("patch", "symptom"),
+    [
+        ("attention.static_backend", "the model stayed on the host"),
+        ("executor.static_model", "'PortableMetadata' object has no attribute"),
+        ("executor.static_recompile", "[NLA001]"),
+    ],
 )
-def test_without_its_patch_an_engine_fails(results, patch):
+def test_without_its_patch_an_engine_fails(results, patch, symptom):
     assert isinstance(results[patch], Failure)
+    assert symptom in results[patch].symptom
 
 
 def test_without_its_patch_a_limit_goes_unnamed(results):

@@ -334,9 +334,17 @@ def test_on_cuda_what_the_kernels_lack_is_refused(results):
     assert outcome(results["cuda", "experts"])["head_size"] == 64
 
 
+#: What goes wrong without each patch.
+SYMPTOMS = {
+    "registry.backend_cache": "needs the patch registry.backend_cache",
+    "registry.own_cache_room": "driver_worker.kv_cache ==",
+    "registry.streamed_weights": "rss - before <",
+}
+
+
 @pytest.mark.parametrize("patch", NEEDED)
 def test_the_patch_is_needed(results, patch):
-    assert_needed(results[patch])
+    assert_needed(results[patch], SYMPTOMS[patch])
 
 
 def test_an_old_transformers_is_told_which_version_is_needed(tiny, transformers_site):

@@ -16,7 +16,7 @@ from support.process import fresh, python
 from support.reference import TOLERANCE, assert_matches, load, logprobs, worst_error
 from support.releases import since
 from support.resaving import read_config, resave, stacked_experts, with_random, without
-from support.skipping import assert_needed, with_and_without
+from support.skipping import NOT_REFUSED, WRONG_RESULT, assert_needed, with_and_without
 
 THETA = {"rope_theta": 500.0}
 LAYER = "model.layers.1"
@@ -223,9 +223,18 @@ def skipped(checkpoints):
     return fresh(check_all, models)
 
 
+#: What goes wrong without each patch.
+SYMPTOMS = {
+    "config.spelling": WRONG_RESULT,
+    "registry.audit": NOT_REFUSED,
+    "registry.layouts": "KeyError: .*experts.down_proj",
+    "registry.own_head": WRONG_RESULT,
+}
+
+
 @pytest.mark.parametrize("patch", CHECKS)
 def test_the_patch_is_needed(skipped, patch):
-    assert_needed(skipped[patch])
+    assert_needed(skipped[patch], SYMPTOMS[patch])
 
 
 def test_the_programs_own_use_of_transformers_is_as_it_was(skipped):

@@ -89,15 +89,16 @@ def test_what_is_more_than_lora_is_refused_by_name_and_the_engine_goes_on(result
     assert_matches(folders[0][1], result)
 
 
-@pytest.mark.parametrize(
-    "patch",
-    [
-        "serving.arrival",
-        "executor.lora_kernels",
-        "executor.lora_prefixes",
-        "executor.lora_scales",
-        "platform.cuda_literals",
-    ],
-)
+#: What goes wrong without each patch.
+SYMPTOMS = {
+    "serving.arrival": "prefill_seq_groups.* == 0|uses use_dora",
+    "executor.lora_kernels": "assert lora_._weights.dtype in",
+    "executor.lora_prefixes": r"assert \[c.tokens for c in again\] ==",
+    "executor.lora_scales": r"assert \[c.tokens for c in again\] ==",
+    "platform.cuda_literals": "Found no NVIDIA driver",
+}
+
+
+@pytest.mark.parametrize("patch", SYMPTOMS)
 def test_the_patch_is_needed(results, patch):
-    assert_needed(results[patch])
+    assert_needed(results[patch], SYMPTOMS[patch])

@@ -12,11 +12,12 @@ from support.engines import PROMPTS, attempt, complete, make_llm, refusal, sampl
 from support.process import fresh
 from support.reference import TOLERANCE, logprobs, worst_error
 from support.releases import since
-from support.skipping import assert_needed, with_and_without
+from support.skipping import NOT_REFUSED, WRONG_RESULT, assert_needed, with_and_without
 
 PROMPT = PROMPTS[-1]
 MODELS = {
     **{name: CASES[name] for name in ("cohere", "gemma2", "mistral", "mixtral", "olmoe-grouped")},
+    "mixed windows": case("mistral", layer_types=["full_attention", "sliding_attention"]),
     "gelu experts": case("mixtral", hidden_act="gelu"),
 }
 
@@ -94,7 +95,7 @@ def through_a_mirror(models):
 
 CHECKS = {
     "attention.gemma2_context": matches("gemma2", max_model_len=128),
-    "attention.layer_windows": matches("mistral"),
+    "attention.layer_windows": matches("mixed windows"),
     "attention.no_model_window": matches("mistral", enable_prefix_caching=True),
     "attention.vision": sees,
     "config.normalise": matches("mistral"),
@@ -123,6 +124,25 @@ def results(tiny, tmp_path_factory):
     )
 
 
+#: What goes wrong without each patch.
+SYMPTOMS = {
+    "attention.gemma2_context": "greater than the derived max_model_len .sliding_window=8",
+    "attention.layer_windows": WRONG_RESULT,
+    "attention.no_model_window": "Prefix caching is not supported with sliding window",
+    "attention.vision": "No operator found for `memory_efficient_attention",
+    "config.normalise": r"self.num_heads \* self.head_dim\nTypeError",
+    "config.optional_files": "404",
+    "executor.expert_routing": "topk_softmax",
+    "executor.expert_layer": "fused_experts",
+    "executor.experts": "NotImplementedError|_moe_C|moe_align",
+    "registry.cohere_norm": "no compiler",
+    "registry.inspect_here": "another process|are not supported",
+    "registry.limits": NOT_REFUSED,
+    "registry.old_names": "cannot import name 'make_batched_images'",
+    "registry.repairs": "Attempted to load weight",
+}
+
+
 @pytest.mark.parametrize("patch", CHECKS)
 def test_the_patch_is_needed(results, patch):
-    assert_needed(results[patch])
+    assert_needed(results[patch], SYMPTOMS[patch])

@@ -205,9 +205,23 @@ def test_the_kernels_start_no_thread_beside_torchs(results, models):
     assert_matches(models["llama"], result)
 
 
+#: What goes wrong without each patch.
+SYMPTOMS = {
+    "attention.cpu_backend": "no call of the kernel attention",
+    "executor.cpu_gate": "no call of the kernel mlp",
+    "executor.cpu_layer": "no call of the kernel layers",
+    "executor.cpu_linear": "no call of the kernel linear",
+    "executor.cpu_mlp": "no call of the kernel layers",
+    "executor.cpu_norm": "no call of the kernel norm",
+    "executor.cpu_rotary": "no call of the kernel rotate",
+    "executor.cpu_sampler": "no call of the kernel pick",
+    "executor.cpu_stack": r'\["layers"\] == 12',
+}
+
+
 @pytest.mark.parametrize("patch", CHECKS)
 def test_the_patch_is_needed(results, patch):
-    assert_needed(results[patch])
+    assert_needed(results[patch], SYMPTOMS[patch])
 
 
 def test_doctor_names_the_instruction_set_or_says_why_there_is_none():

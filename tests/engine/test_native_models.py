@@ -24,7 +24,7 @@ from support.process import fresh
 from support.reference import assert_matches
 from support.releases import since
 from support.simulated_kernels import awq_kernels, awq_quantise, gpu_attention
-from support.skipping import assert_needed, with_and_without
+from support.skipping import NOT_REFUSED, assert_needed, with_and_without
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
 LLAMA3 = {**YARN, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -294,7 +294,8 @@ def run_all(folders):
 
     def on_cuda(question, expected, name="gemma3 vision"):
         def check():
-            assert question(configured(folders[name], dtype="auto", device="cuda")) == expected
+            answer = question(configured(folders[name], dtype="auto", device="cuda"))
+            assert answer == expected, f"it is {answer}"
 
         return check
 
@@ -392,27 +393,28 @@ def test_a_multimodal_checkpoint_runs_in_the_dtype_that_its_outer_config_names(r
     assert outcome(results["auto dtype"]) == torch.bfloat16
 
 
-@pytest.mark.parametrize(
-    "patch",
-    [
-        "config.gemma3_context",
-        "config.gemma3_dtype",
-        "config.native_prepare",
-        "config.native_windows",
-        "registry.adapter_names",
-        "registry.text_only",
-        "registry.text_only_chat",
-    ],
-)
+#: What goes wrong without each patch.
+SYMPTOMS = {
+    "config.gemma3_context": "it is 1048576",
+    "config.gemma3_dtype": "it is torch.float16",
+    "config.native_prepare": NOT_REFUSED,
+    "config.native_windows": f"it is {WINDOW}",
+    "registry.adapter_names": "assert tokens ==",
+    "registry.text_only": "prefill_seq_groups.* == 0",
+    "registry.text_only_chat": "Unknown (image )?model type",
+}
+
+
+@pytest.mark.parametrize("patch", SYMPTOMS)
 def test_the_patch_is_needed(results, patch):
-    assert_needed(results[patch])
+    assert_needed(results[patch], SYMPTOMS[patch])
 
 
 def test_on_transformers_4_45(folders, transformers_site):
     results = fresh(run_on_old_transformers, folders, path=[transformers_site("4.45")])
     for name in ON_OLD_TRANSFORMERS:
         assert_matches(folders[reference_of(name)], results[name])
-    assert_needed(results["config.native_classes"])
+    assert_needed(results["config.native_classes"], "has model type `qwen3` but Transformers")
 
 
 @pytest.mark.parametrize("name", ["Qwen3Config", "Gemma3TextConfig"])

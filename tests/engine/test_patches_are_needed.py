@@ -4,7 +4,7 @@ import pytest
 
 from support.engines import attempt, complete, make_llm, refusal
 from support.process import fresh
-from support.skipping import assert_needed, with_and_without
+from support.skipping import NOT_REFUSED, assert_needed, with_and_without
 
 
 def generates(model):
@@ -55,7 +55,9 @@ def ignores_a_gpu_that_is_not_the_profiles(model):
     platform = vllm.platforms.current_platform
     platform._enum = vllm.platforms.PlatformEnum.CUDA  # as vLLM finds it on a machine with one
     try:
-        assert "auto chose the profile cpu" in attempt(vllm_hijack.apply).message
+        refused = attempt(vllm_hijack.apply)
+        assert refused, NOT_REFUSED
+        assert "auto chose the profile cpu" in refused.message
         vllm_hijack.undo()
         with exported({"VLLM_HIJACK_PROFILE": "cpu"}):
             vllm_hijack.apply()
@@ -109,6 +111,26 @@ def results(tiny):
     return fresh(check_all, tiny("llama"), env=env)
 
 
+#: What goes wrong without each patch.
+SYMPTOMS = {
+    "attention.backend": "Head size 16 is not supported",
+    "attention.packed_qkv": '"aten::addcmul_" in',
+    "config.dtype": 'dtype.* == "torch.float32"',
+    "config.features": NOT_REFUSED,
+    "executor.cache_size": "Found no NVIDIA driver",
+    "executor.init_device": "Not support device type: cpu",
+    "executor.lazy_cache": "rss - before <",
+    "executor.native_ops": "has no attribute 'rms_norm'",
+    "executor.select": "PortableMetadata.* unexpected keyword argument 'is_prompt'",
+    "executor.stage_layers": "assert all.*is_pp_missing_parameter",
+    "executor.widened_linear": '"aten::linear" not in',
+    "platform.current": NOT_REFUSED,
+    "platform.device": "Failed to infer device type",
+    "platform.memory_usage": "UnboundLocalError: .*'mem'",
+    "platform.pin_memory": "Need to provide pin_memory allocator|NVIDIA driver",
+}
+
+
 @pytest.mark.parametrize("patch", CHECKS)
 def test_the_patch_is_needed(results, patch):
-    assert_needed(results[patch])
+    assert_needed(results[patch], SYMPTOMS[patch])

@@ -263,8 +263,15 @@ PATIENCE = (180, 15)
 
 @pytest.mark.slow
 def test_the_patches_are_needed(model):
-    for results in fresh(check_patches, model).values():
-        assert_needed(results)
+    symptoms = {
+        # The worker may meet the missing package first.
+        "executor.collectives": "intel_extension_for_pytorch|the worker of rank 1 .* died",
+        "executor.communicators": "Expected a cuda device, but got: cpu",
+        "executor.fail_loudly": "gave up waiting",
+        "executor.safe_fork": "gave up waiting",
+    }
+    for patch, results in fresh(check_patches, model).items():
+        assert_needed(results, symptoms[patch])
 
 
 def test_the_variable_alone_and_the_run_command_switch_the_layer_on():

@@ -143,7 +143,7 @@ def test_vllms_own_ray_workers_are_patched_too_or_stop_the_start(cluster, tiny):
     if torch.cuda.is_available():
         pytest.skip("this stops the start at the missing GPU")
     results = fresh(check_patches, tiny("llama"), env=cluster)
-    assert_needed(results["executor.ray_placement"])
+    assert_needed(results["executor.ray_placement"], "number of required GPUs exceeds")
     assert "vllm_hijack is not on in it" in results["executor.handover"].message
     for reached_the_device in (results[""], results["executor.handover,executor.roll_call"]):
         assert "torch.cuda.set_device" in reached_the_device.trace

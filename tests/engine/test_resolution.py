@@ -227,12 +227,21 @@ def test_refusals(results):
     assert "auto or transformers" in results["bad route"].message
 
 
-@pytest.mark.parametrize(
-    "patch",
-    ["choose", "configure", "download_dir", "kernel_names", "own_code", "resolve", "traits"],
-)
+#: What goes wrong without each patch.
+SYMPTOMS = {
+    "registry.choose": "NoneType. object is not iterable|No model architectures",
+    "registry.configure": r'assert routed\(.*\["log"\]',
+    "registry.download_dir": "offline mode is enabled",
+    "registry.kernel_names": "assert KERNEL not in",
+    "registry.own_code": r"assert first\[0\].tokens != second",
+    "registry.resolve": "AcmeForCausalLM.* are not supported",
+    "registry.traits": "Qwen3ForCausalLM.* are not supported",
+}
+
+
+@pytest.mark.parametrize("patch", SYMPTOMS)
 def test_the_patch_is_needed(results, patch):
-    assert_needed(results[f"registry.{patch}"])
+    assert_needed(results[patch], SYMPTOMS[patch])
 
 
 @pytest.mark.parametrize("version", ["4.44.2", "5.0.0"])

@@ -247,9 +247,22 @@ def test_a_crowd_with_forks_and_aborts_on_a_small_cache(results, tiny, settings)
     assert_matches(tiny("llama"), outcome(results[settings])[0], greedy=False)
 
 
+#: What goes wrong without each patch.
+SYMPTOMS = {
+    "executor.fail_queued": "TimeoutError",
+    "executor.filled_blocks": r"assert complete\(llm.*\.tokens ==",
+    "executor.parallel_samples": r"assert \[output.finished for",
+    "executor.preemption_mode": r"assert len\(seqs\) == 1",
+    "executor.prompt_logprobs": r"assert len\(next_token_ids\) == len\(query_indices\)",
+    "executor.speculation_logprobs": r"max\(step.values\(\)\) < 0",
+    "executor.speculation_metrics": "CUDA driver|NVIDIA driver",
+    "executor.swap_room": "NoFreeBlocksError",
+}
+
+
 @pytest.mark.parametrize("patch", CHECKS)
 def test_the_patch_is_needed(results, patch):
-    assert_needed(results[patch])
+    assert_needed(results[patch], SYMPTOMS[patch])
 
 
 def test_with_no_swap_space_a_forked_request_fails_alone(results, tiny):

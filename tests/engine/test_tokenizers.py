@@ -149,6 +149,13 @@ def test_it_behaves_as_in_transformers_5(results, saved, kind):
     assert outcome(results[kind]) == saved[1][kind]
 
 
-@pytest.mark.parametrize("patch", ["config.tokenizer", "config.tokenizer_files"])
+#: What goes wrong without each patch.
+SYMPTOMS = {
+    "config.tokenizer": "unexpected keyword argument 'padding_side'",
+    "config.tokenizer_files": "Failed to load the tokenizer",
+}
+
+
+@pytest.mark.parametrize("patch", SYMPTOMS)
 def test_the_patch_is_needed(results, patch):
-    assert_needed(results[patch])
+    assert_needed(results[patch], SYMPTOMS[patch])

@@ -80,7 +80,7 @@ def test_in_a_mislabelled_editable_fork_the_qkv_patch_steps_aside_and_the_rest_r
     (tmp_path / "vllm.egg-info/PKG-INFO").write_text(f"Name: vllm\nVersion: {ANOTHER}+acme\n")
     examined = report("doctor", "--quick", path=[tmp_path])
     assert (examined["release"], examined["label"]) == (RELEASE, f"{ANOTHER}+acme")
-    assert selected() - selected(path=[tmp_path]) == {"attention.packed_qkv"}
+    assert selected() - selected(path=[tmp_path]) == {"attention.packed_qkv", "executor.cpu_stack"}
     warned = python("import vllm_hijack; vllm_hijack.status()", path=[tmp_path]).stderr
     assert "attention.packed_qkv steps aside" in warned
 

@@ -180,3 +180,36 @@ def test_a_profiles_text_prints_in_an_ascii_locale(tmp_path):
 def test_a_pack_that_starts_the_layer_while_it_is_imported_is_not_taken_half_built(tmp_path):
     done = python("import eager", path=[add_pack(tmp_path, "eager", "import vllm")], check=False)
     assert "before it has declared its patches" in done.stderr
+
+
+def test_plan_takes_filters_of_ids_and_targets():
+    by_id, by_target = (report("plan", word)["patches"] for word in ("LoRA_", "get_attn_backend"))
+    assert {p["id"] for p in by_id} == {
+        f"executor.lora_{n}" for n in ("kernels", "prefixes", "scales")
+    }
+    assert {p["id"].rpartition("_")[2] for p in by_target} == {"attention.backend", "backend"}
+    rows = cli("plan", "lora_scales", "api_key", check=True).stdout.splitlines()[3:]
+    assert [row.split()[0] for row in rows] == ["executor.lora_scales", "serving.api_key"]
+
+
+def test_plan_gives_the_order_of_a_targets_patches():
+    stacks = report("plan")["stacks"]
+    assert stacks["vllm.worker.cache_engine.CacheEngine._allocate_kv_cache"] == [
+        "executor.lazy_cache",
+        "registry.own_cache_room",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "nearest"),
+    [
+        (["attention.pakced_qkv"], "attention.packed_qkv"),
+        (["--skip", "config.normalize"], "config.normalise"),
+        (["--skip", "audit"], "registry.audit"),
+        (["--skip", "servng"], "serving"),
+        (["--profile", "cdua"], "cuda"),
+    ],
+)
+def test_a_mistyped_id_or_profile_gets_the_nearest(arguments, nearest):
+    done = cli("plan", *arguments)
+    assert (done.returncode, f"Did you mean {nearest!r}?" in done.stderr) == (1, True), done.stderr

@@ -75,3 +75,37 @@ def test_plan_says_why_a_patch_is_not_for_this_release():
     assert {id: planned[id]["reason"] for id in left_out} == left_out
     assert not any(planned[id]["selected"] for id in left_out)
     assert planned["executor.parallel_samples"]["selected"] == since("0.6.4")
+
+
+def test_a_changed_override_and_a_replacements_changed_code_are_listed(tmp_path):
+    edits = [
+        ("executor/gpu_executor.py", "def _get_worker_kwargs(", "def _worker_arguments("),
+        ("attention/backends/abstract.py", "k_scale: float = 1.0,", "scales=None,"),
+        ("lora/punica.py", "def add_shrink(", "def shrink("),
+        ("spec_decode/metrics.py", "def init_gpu_tensors(", "def init_tensors("),
+        (
+            "utils.py",
+            "def is_pin_memory_available() -> bool:",
+            "def is_pin_memory_available():\n    1 + 1",
+        ),
+    ]
+    done = drift(add_fork(tmp_path, edits))
+    for expected in (
+        "PortableExecutor._get_worker_kwargs overrides GPUExecutor's, which is gone",
+        "PortableAttention.forward overrides AttentionImpl's, whose signature is now",
+        "PortableLora.add_shrink overrides PunicaWrapper's, which is gone",
+        "AsyncMetricsCollector.init_gpu_tensors overrides",
+        "platform.pin_memory: vllm.utils.is_pin_memory_available has fingerprint",
+    ):
+        assert expected in done.stdout
+    # A fork with only such a change of code still starts.
+    assert report("plan", path=[tmp_path])["problems"] == []
+
+
+@pytest.mark.slow
+def test_what_later_releases_changed_is_listed():
+    older, newer = (drift(version).stdout for version in ("0.6.6.post1", "0.7.3"))
+    assert "_get_worker_module_and_class overrides GPUExecutor's, which is gone" in older
+    assert "PortableAttention.forward overrides AttentionImpl's, whose signature is now" in newer
+    assert "does not define AsyncLLMEngine.generate" not in newer
+    assert "registry.inspect_here: " in older + newer  # its range of releases is open

@@ -78,10 +78,20 @@ def test_a_killed_engine_fails_health_and_its_open_requests(model, tmp_path):
 @pytest.mark.slow
 def test_without_the_patches_each_fault_is_back(model, tmp_path):
     skipped = ["api_key", "gate", "long_steps", "arrival", "text_length", "guide_first", "best_of"]
+    skipped.append("one_tool_call")
+    tools = ("--enable-auto-tool-choice", "--tool-call-parser", "hermes")
     env = {**IMPATIENT, "PYTHONPATH": str(add_pack(tmp_path / "site", "tricks", TRICKS))}
     env["VLLM_HIJACK_SKIP"] = ",".join(f"serving.{name}" for name in skipped)
-    with serving(model, tmp_path, *ROOT, env=env) as server:
+    with serving(model, tmp_path, *ROOT, *tools, env=env) as server:
         assert server.complete("wrong").status_code == 200
+        two = server.chat(
+            tools=[{"type": "function", "function": {"name": "f"}}],
+            parallel_tool_calls=False,
+            guided_choice=['<tool_call>{"name": "f", "arguments": {}}</tool_call>' * 2],
+            guided_decoding_backend="lm-format-enforcer",
+            max_tokens=200,
+        )
+        assert len(two.json()["choices"][0]["message"]["tool_calls"]) == 2
         assert server.chat(service_tier="auto").status_code == 400
         assert server.complete(prompt=[-1]).status_code == 500
         assert "characters" not in server.complete(prompt=" " * (2**20 + 1)).text

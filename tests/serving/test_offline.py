@@ -25,7 +25,11 @@ from support.engines import (
 from support.process import fresh
 from support.reference import assert_matches
 from support.releases import since
-from support.skipping import assert_needed, skip_patches, with_and_without
+from support.skipping import (
+    assert_needed,
+    skip_patches,
+    with_and_without,
+)
 
 
 def fails_third(tokens, logits):
@@ -194,8 +198,22 @@ def results(given):
     return fresh(run_all, given, env=env, path=[site])
 
 
+#: What goes wrong without each patch.
+SYMPTOMS = {
+    "serving.arrival": "IndexError: index out of range",
+    "serving.guard_processors": "can't assign a NoneType",
+    "serving.no_prompt_dumps": 'assert message == "division by zero"',
+    "serving.pickled_adapters": "assert not os.path.exists.*sprung",
+    "serving.pickled_weights": "assert not os.path.exists.*sprung",
+    "serving.release_port": "Address already in use",
+    "serving.whole_batch": r"assert len\(result\) == len\(PROMPTS\)",
+    "serving.guides": "this pyarrow needs numpy 2",
+    "dependencies.guided_imports": "ImportError: transformers is not installed",
+}
+
+
 @pytest.mark.parametrize("patch", [*CHECKS, *IMPORTING])
 def test_it_holds_with_the_patch_and_not_without(results, given, patch):
-    assert_needed(results[patch])
+    assert_needed(results[patch], SYMPTOMS[patch])
     if result := outcome(results[patch][0]):
         assert_matches(given["merged" if "adapters" in patch else "llama"], result)

@@ -9,6 +9,8 @@ from support.engines import Failure, attempt, outcome
 from support.releases import RELEASE
 from vllm_hijack_patches import PATCHES
 
+#: Two symptoms that many patches share.
+NOT_REFUSED, WRONG_RESULT = "it was not refused", r"assert worst_error\(.* < TOLERANCE"
 _NOT_HERE = {patch.id: patch.excuse(RELEASE) for patch in PATCHES if patch.excuse(RELEASE)}
 
 

@@ -1,4 +1,4 @@
-"""Check whether vLLM will run here, and say how to mend what is wrong."""
+"""Check whether vLLM will run here, and say how to fix what is wrong."""
 
 from __future__ import annotations
 
@@ -89,7 +89,7 @@ def _examine(arguments: argparse.Namespace) -> dict[str, Any]:
             findings.append(Finding(problem, "", fatal=False))
     with reporting():
         if settings.profile == "off":
-            report["profile"] = {"name": "off", "why": "the layer is switched off"}
+            report["profile"] = {"name": "off", "why": "vllm_hijack is switched off"}
         else:
             packs = load_packs()
             profile, why = select_profile(settings, packs)
@@ -187,5 +187,5 @@ def _print(report: dict[str, Any]) -> None:
     for finding in report["findings"]:
         print(f"\n{'error' if finding['fatal'] else 'warning'}: {finding['problem']}")
         if finding["mend"]:
-            print(f"  mend: {finding['mend']}")
+            print(f"  fix: {finding['mend']}")
     print("\nvLLM is ready to run." if report["ok"] else "\nvLLM will not run.")

@@ -27,7 +27,7 @@ def make_report(settings: Settings) -> dict[str, Any]:
     report: dict[str, Any] = {"release": None, "profile": "off", "left_to_vendor": None}
     if settings.profile == "off":
         report["problems"] = []
-        decisions = [Decision(patch, False, "the layer is off") for patch in packs.patches]
+        decisions = [Decision(patch, False, "vllm_hijack is off") for patch in packs.patches]
     else:
         plan = plan_for(settings, packs)
         report.update(release=plan.release, profile=plan.profile.name, problems=plan.problems)

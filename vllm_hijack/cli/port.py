@@ -47,15 +47,12 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _port(arguments: argparse.Namespace) -> dict[str, Any]:
-    pack, engine = (
-        Pack(arguments.name, Path(os.path.abspath(os.path.expanduser(arguments.out)))),
-        options.engine(arguments),
-    )
+    pack = Pack(arguments.name, Path(os.path.abspath(os.path.expanduser(arguments.out))))
+    engine = options.engine(arguments)
     profile = _prerequisites(arguments, pack)
     checkpoint = open_checkpoint(engine["model"], engine["revision"])
-    if checkpoint.settings.get("auto_map") and not (
-        arguments.dry_run or arguments.trust_remote_code
-    ):
+    allowed = arguments.dry_run or arguments.trust_remote_code
+    if checkpoint.settings.get("auto_map") and not allowed:
         raise HijackError(
             f"{arguments.model} brings its own code, which validating would run. If you trust it, "
             "pass --trust-remote-code; --dry-run only reads it."
@@ -80,9 +77,8 @@ def _port(arguments: argparse.Namespace) -> dict[str, Any]:
             print("Nothing was written.")
             return {**report, "ok": False}
         files = {pack.model_file: pack.model(reading)} if reading else {}
-    files.update(
-        {**(registration if report["native"] else {}), **pack.companions(engine, report["native"])}
-    )
+    files.update(registration if report["native"] else {})
+    files.update(pack.companions(engine, report["native"]))
     report["written"] = [str(path) for path, text in files.items() if _write_new(path, text)]
     print("".join(f"\nWrote {path}" for path in report["written"]), end="\n\n", flush=True)
     if arguments.dry_run:
@@ -106,21 +102,17 @@ def _prerequisites(arguments: argparse.Namespace, pack: Pack) -> Profile:
     if unfit := dependencies.unfit_transformers():
         raise HijackError(f"{unfit.problem}. Run: {unfit.mend}")
     for folder in (pack.out, pack.folder, pack.model_file.parent):
-        if (folder.exists() and not folder.is_dir()) or (
-            folder != pack.out and folder.is_symlink()
-        ):
+        linked = folder != pack.out and folder.is_symlink()
+        if linked or (folder.exists() and not folder.is_dir()):
             raise HijackError(f"{folder} is a file or a link, not a folder. Choose another --out.")
     if arguments.dry_run:
         return profile
     try:
         release.identify()
         checked_environment(arguments)
-        if missing := [
-            name for name in ("torch", *profile.device.modules) if not is_installed(name)
-        ]:
-            raise HijackError(
-                f"The profile {profile.name} needs {', '.join(missing)}. Install that."
-            )
+        modules = ("torch", *profile.device.modules)
+        if missing := ", ".join(name for name in modules if not is_installed(name)):
+            raise HijackError(f"The profile {profile.name} needs {missing}. Install that.")
         presence = look_for(profile, release.label())
         if not (presence.present or profile.device.modules):
             raise HijackError(
@@ -164,17 +156,11 @@ def _show(analysis: dict[str, Any]) -> None:
             "Transformers backend, or to vLLM's own class if it has one. Neither needs a pack."
         )
         return
-    print(
-        "{architecture}, from {source}\nThe nearest reference model is {nearest}.\n".format(
-            **analysis
-        )
-    )
+    print("{architecture}, from {source}".format(**analysis))
+    print(f"The nearest reference model is {analysis['nearest']}.\n")
     rows = [tuple(difference.values()) for difference in analysis["differences"]]
-    print_table(
-        [("DIFFERS IN", analysis["nearest"].upper(), "THIS MODEL"), *rows]
-        if rows
-        else [("It differs in nothing but sizes.",)]
-    )
+    head = ("DIFFERS IN", analysis["nearest"].upper(), "THIS MODEL")
+    print_table([head, *rows] if rows else [("It differs in nothing but sizes.",)])
     words = {True: "yes", False: "no", None: "unknown"}
     rows = [
         (str(own["size"]), f"{own['weight_bytes'] / 2**20:,.1f} MiB", words[own["fits"]])
@@ -211,12 +197,11 @@ def _validate(arguments: argparse.Namespace, pack: Pack, native: bool) -> dict[s
     if native and not own:
         print(
             f"The port failed: {proof['class']} ran, not the pack's class. Check that MODELS in "
-            "the "
-            "pack's __init__.py names this architecture, and that VLLM_HIJACK_ROUTE is unset; "
-            "--verbose shows why a class passed the model over."
+            "the pack's __init__.py names this architecture, and that VLLM_HIJACK_ROUTE is unset; "
+            "--verbose shows why a class was skipped."
         )
     elif native and proof["ok"]:
         print(f"To use it: pip install {shlex.quote(str(pack.folder))}")
     elif native:
-        print(f"The port failed. Don't install the pack before {pack.model_file} is mended.")
+        print(f"The port failed. Don't install the pack before {pack.model_file} is fixed.")
     return {"verification": proof, "ok": proof["ok"] and (own or not native)}

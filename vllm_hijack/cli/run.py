@@ -1,4 +1,4 @@
-"""Run a command with the layer switched on in each of its Python processes."""
+"""Run a command with vllm_hijack switched on in each of its Python processes."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def checked_environment(arguments: argparse.Namespace) -> dict[str, str]:
-    """An environment that switches the layer on as the options say."""
+    """An environment that switches vllm_hijack on as the options say."""
     settings, choice = options.settings(arguments), "off"
     if settings.profile != "off":
         # A mistake is reported now, in one line, and not later in the command's traceback.

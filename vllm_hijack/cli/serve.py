@@ -1,4 +1,4 @@
-"""Run vLLM's OpenAI server with the layer on. Takes all the arguments of `vllm serve`."""
+"""Run vLLM's OpenAI server with vllm_hijack on. Takes all the arguments of `vllm serve`."""
 
 from __future__ import annotations
 

@@ -59,13 +59,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 def make_report(arguments: argparse.Namespace, pack: Path | None) -> dict[str, Any]:
     release.identify()
-    given = (
-        getattr(arguments, name) for name in ("prompt_tokens", "new_tokens", "tolerance", "serve")
-    )
-    request, environment = (
-        verdict.Request(options.engine(arguments), *given),
-        checked_environment(arguments),
-    )
+    given = arguments.prompt_tokens, arguments.new_tokens, arguments.tolerance, arguments.serve
+    request = verdict.Request(options.engine(arguments), *given)
+    environment = checked_environment(arguments)
     with with_pack(pack, environment) if pack else nullcontext(environment) as own:
         report = verdict.verify(request, own, arguments.verbose)
         return {**report, "class_file": str(Path(report["class_file"]).resolve())}
@@ -77,7 +73,7 @@ def show(report: dict[str, Any]) -> None:
         ("model", "{model} in {dtype}, on the profile {profile}".format(**report)),
         ("route", report["route_in_words"]),
         ("class", report["class"]),
-        ("reference", f"transformers {report['transformers']} in float32, without the layer"),
+        ("reference", f"transformers {report['transformers']} in float32, without vllm_hijack"),
         ("prompts", f"{report['inputs']}, of {', '.join(map(str, lengths))} tokens"),
         ("greedy tokens", "{agreeing} of {of} agree".format(**report["greedy"])),
         ("logit error", "not a number" if error is None else f"{error:.2g} at most"),

@@ -59,11 +59,8 @@ def _placeholders() -> Iterator[Finding]:
     for name, real in _NEURON.items():
         if version(name) and not is_at(name, real):
             # Unpinned, pip would take the newest SDK, and with it another torch.
-            pin = (
-                f"=={(version('torch') or '').partition('+')[0]}.*"
-                if name == "torch-neuronx"
-                else real
-            )
+            torch = (version("torch") or "").partition("+")[0]
+            pin = f"=={torch}.*" if name == "torch-neuronx" else real
             mend = (
                 f"pip uninstall {name}, or get the real one without changing torch: pip install "
                 f"--no-deps --index-url https://pip.repos.neuron.amazonaws.com '{name}{pin}'. "

@@ -26,10 +26,10 @@ def misfits(patches: Iterable[Patch], release: str, sources: Sources) -> Iterato
             continue
         for hook in patch.on(release).hooks:
             # On a fork, a replacement may go by the signature. Here any change of code counts.
-            expect = tuple(filter(is_fingerprint, hook.expect)) or hook.expect
-            for place, wish in product(hook.places, dict.fromkeys((hook.expect, expect))):
-                one = replace(hook, places=(place,), expect=wish)
-                if (decision := check(replace(patch, hooks=[one]), sources)).mismatch:
+            strict = tuple(filter(is_fingerprint, hook.expect)) or hook.expect
+            for place, expect in product(hook.places, dict.fromkeys((hook.expect, strict))):
+                one = replace(patch, hooks=[replace(hook, places=(place,), expect=expect)])
+                if (decision := check(one, sources)).mismatch:
                     yield f"{patch.id}: {decision.reason}"
 
 

@@ -1,4 +1,4 @@
-"""What the layer must know about vLLM's engines even when it has applied no patch."""
+"""What vllm_hijack must know about vLLM's engines even when it has applied no patch."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _ENTRANCES = (
 
 
 def live_engines() -> int:
-    """How many engines are alive in this process, whether or not the layer saw them made."""
+    """How many engines are alive in this process, whether or not vllm_hijack saw them made."""
     engine = getattr(sys.modules.get("vllm.engine.llm_engine"), "LLMEngine", None)
     if engine is None:
         return 0

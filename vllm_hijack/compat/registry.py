@@ -1,4 +1,4 @@
-"""What the layer needs to know of vLLM's model registry."""
+"""What vllm_hijack needs to know of vLLM's model registry."""
 
 from __future__ import annotations
 

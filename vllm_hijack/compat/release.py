@@ -73,21 +73,21 @@ class Installation:
 
 def identify() -> Installation:
     """Raises UnsupportedError, saying what was found, unless a supported vLLM is installed."""
-    mend = (
+    fix = (
         f"vllm-hijack supports vLLM {', '.join(SUPPORTED)}: install one, as with `pip install "
-        "'.[vllm062]'` in its checkout, or switch the layer off with VLLM_HIJACK_PROFILE=off."
+        "'.[vllm062]'` in its checkout, or switch vllm_hijack off with VLLM_HIJACK_PROFILE=off."
     )
     try:
         path = package_file("vllm").parent
     except LookupError as error:
-        raise UnsupportedError(f"Found no vLLM: {error}. {mend}") from None
+        raise UnsupportedError(f"Found no vLLM: {error}. {fix}") from None
     release = release_at(path)
     if release in SUPPORTED:
         return Installation(release, label(), path)
     code = f"that of {release} or later" if release else f"older than {SUPPORTED[0]}"
     raise UnsupportedError(
         f"Found vLLM {label() or 'with no version'} at {path}, whose code is {code}, and not "
-        f"that of a supported release. {mend}"
+        f"that of a supported release. {fix}"
     )
 
 

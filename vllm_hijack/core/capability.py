@@ -47,7 +47,7 @@ class Capability:
 
 
 BUILT_IN = (
-    Capability("portable_runtime", "The layer's worker and attention, on PyTorch ops alone"),
+    Capability("portable_runtime", "A worker and attention that need only PyTorch ops"),
     Capability("packed_qk_rotary", "One in-place rotary call over query and key"),
     Capability("widened_linear", "16-bit weights multiplied in float32, where that is faster"),
     Capability("cpu_kernels", "The native kernels for x86-64, where they were built"),

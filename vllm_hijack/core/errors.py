@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 
 class HijackError(RuntimeError):
-    """Base of the layer's errors.
+    """Base of vllm_hijack's errors.
 
     It is no ImportError, so that `try: import vllm` can't take it for a missing package.
     """

@@ -1,4 +1,4 @@
-"""The import finder that tells the layer when a module is about to run, and when it has run.
+"""The import finder that tells vllm_hijack when a module is about to run, and when it has run.
 
 wrapt's post-import hooks can't do this job: one that raises is consumed, so that a second import
 succeeds unpatched; none fires under `python -m`; and none can be taken back.

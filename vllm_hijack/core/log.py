@@ -1,4 +1,4 @@
-"""The layer's logger."""
+"""vllm_hijack's logger."""
 
 import logging
 

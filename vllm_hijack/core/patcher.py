@@ -79,7 +79,7 @@ class Patcher:
                 self._work[definition.module].append((decision.patch, hook, definition))
 
     def catch_up(self) -> None:
-        """Patch the modules that were imported before the layer was switched on."""
+        """Patch the modules that were imported before vllm_hijack was switched on."""
         loaded = [name for name in self._work if _has_run(name)]
         for name in loaded:
             for patch, *_ in self._work[name]:

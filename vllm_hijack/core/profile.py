@@ -1,4 +1,4 @@
-"""A hardware profile, as the rest of the layer sees it."""
+"""A hardware profile, as the rest of vllm_hijack sees it."""
 
 from __future__ import annotations
 

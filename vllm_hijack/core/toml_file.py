@@ -35,7 +35,7 @@ class TomlFile:
             self.data: dict[str, Any] = tomllib.loads(self._text)
         except ValueError as error:
             curly = re.search("[\u2018\u2019\u201c\u201d]", _STRING_OR_COMMENT.sub("", self._text))
-            hint = "Replace the curly quotes with straight ones." if curly else "Mend that line."
+            hint = "Replace the curly quotes with straight ones." if curly else "Fix that line."
             raise ProfileError(f"{path}: not valid TOML: {str(error)[:200]}. {hint}") from None
 
     def error(self, keys: Sequence[str], message: str) -> ProfileError:

@@ -208,7 +208,7 @@ def _is_causal_lm(name: str) -> bool:
 
 
 def _own_class_for(model_type: str) -> str | None:
-    """The architecture of vLLM's or the layer's own class for this model_type."""
+    """The architecture of vLLM's or vllm_hijack's own class for this model_type."""
     ours = {name.lower(): name for name in native.ARCHITECTURES}
     stock = registry.text_architectures()
     typed = CAUSAL_LMS.get(model_type)

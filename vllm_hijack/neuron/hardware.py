@@ -70,16 +70,14 @@ def _check_memory(config: Any, length: int, room: float) -> None:
         kv_heads = max(kv_heads, ranks)  # each core has at least one, if only a copy
     width = kv_heads * text.hidden_size // text.num_attention_heads
     size = 1 if overrides.get("kv_cache_quant") else model.dtype.itemsize
-    slot, slots = (
-        2 * text.num_hidden_layers * width * length * size,
-        config.scheduler_config.max_num_seqs,
-    )
+    slot = 2 * text.num_hidden_layers * width * length * size
+    slots = config.scheduler_config.max_num_seqs
     if weights + slot * slots > room:
         fit = int((room - weights) // slot)
-        mend = f"Set max_num_seqs={fit} or less, lower" if fit > 0 else "Lower"
+        fix = f"Set max_num_seqs={fit} or less, lower" if fit > 0 else "Lower"
         raise UnsupportedError(
             f"{model.model} needs {weights / GIB:.3g} GiB for its weights and "
             f"{slot * slots / GIB:.3g} GiB for max_num_seqs={slots} sequences of {length} tokens, "
-            f"all taken at start-up. Its {ranks} NeuronCores have {room / GIB:.3g} GiB. {mend} "
+            f"all taken at start-up. Its {ranks} NeuronCores have {room / GIB:.3g} GiB. {fix} "
             "max_model_len, or raise tensor_parallel_size."
         )

@@ -16,6 +16,8 @@ from vllm_hijack.core.errors import HijackError, shorten
 
 MAX_CONFIG_BYTES, MAX_INDEX_BYTES, MAX_NESTING = 1 << 20, 64 << 20, 32
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_PARAMETER = re.compile(r"[\w.]+\.(weight|bias)")
+_DAMAGE = (AttributeError, KeyError, TypeError, ValueError)
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ def open_checkpoint(model: str, revision: str | None) -> Checkpoint:
         settings = in_older_format(settings)
     except (ArithmeticError, AttributeError, TypeError) as error:
         raise HijackError(
-            f"The rope settings of {model} are malformed: {error}. Mend its config.json."
+            f"The rope settings of {model} are malformed: {error}. Fix its config.json."
         ) from None
     return Checkpoint(folder, settings, _architecture(model, settings), *_tensors(found))
 
@@ -71,7 +73,7 @@ def _json(path: Path, limit: int, raw: bytes | None = None) -> dict[str, Any]:
             raise ValueError(f"it must be one object, at most {MAX_NESTING} levels deep")
     except (OSError, RecursionError, ValueError) as error:
         raise HijackError(
-            f"{path} can't be read as JSON: {error}. Mend or download it again."
+            f"{path} can't be read as JSON: {error}. Fix or download it again."
         ) from None
     return data
 
@@ -87,7 +89,7 @@ def _architecture(model: str, settings: dict[str, Any]) -> str:
     if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,99}", name)):
         raise HijackError(
             f"The architectures of {model} must begin with a class's name, such as "
-            f'["LlamaForCausalLM"], not {shorten(names)}. Mend its config.json.'
+            f'["LlamaForCausalLM"], not {shorten(names)}. Fix its config.json.'
         )
     return name
 
@@ -101,35 +103,17 @@ def _tensors(path: Path) -> tuple[set[str], int]:
     try:
         if path.suffix == ".json":
             index = _json(path, MAX_INDEX_BYTES)
-            return set(index["weight_map"].keys()), int(
-                index.get("metadata", {}).get("total_size", 0)
-            )
+            size = int(index.get("metadata", {}).get("total_size", 0))
+            return set(index["weight_map"].keys()), size
         if path.suffix == ".bin":  # its pickle is only listed, never loaded
-            with (
-                zipfile.ZipFile(path) as archive,
-                archive.open(
-                    next(n for n in archive.namelist() if n.endswith("/data.pkl"))
-                ) as file,
-            ):
-                texts = [
-                    text
-                    for _, text, _ in pickletools.genops(file.read(MAX_INDEX_BYTES))
-                    if isinstance(text, str)
-                ]
-            return {
-                text for text in texts if re.fullmatch(r"[\w.]+\.(weight|bias)", text)
-            }, path.stat().st_size
+            with zipfile.ZipFile(path) as archive:
+                name = next(own for own in archive.namelist() if own.endswith("/data.pkl"))
+                listed = pickletools.genops(archive.open(name).read(MAX_INDEX_BYTES))
+            texts = (text for _, text, _ in listed if isinstance(text, str))
+            return set(filter(_PARAMETER.fullmatch, texts)), path.stat().st_size
         with path.open("rb") as file:
             size = int.from_bytes(file.read(8), "little")
             header = _json(path, MAX_INDEX_BYTES, file.read(min(size, MAX_INDEX_BYTES + 1)))
         return set(header) - {"__metadata__"}, path.stat().st_size
-    except (
-        AttributeError,
-        KeyError,
-        OSError,
-        StopIteration,
-        TypeError,
-        ValueError,
-        zipfile.BadZipFile,
-    ) as error:
+    except (*_DAMAGE, OSError, StopIteration, zipfile.BadZipFile) as error:
         raise HijackError(f"{path} is damaged ({error!r:.100}). Download it again.") from None

@@ -31,11 +31,10 @@ _LLAMA = {
     "logit soft cap": "none",
     "embeddings": "untied",
 }
-_QWEN3 = {**_LLAMA, "query and key norm": "RMS, each head"}
 _REFERENCES = {
     "Llama": _LLAMA,
     "Qwen2": {**_LLAMA, "biases": "qkv"},
-    "Qwen3": _QWEN3,
+    "Qwen3": {**_LLAMA, "query and key norm": "RMS, each head"},
     "Gemma 3": {
         **_LLAMA,
         "sliding window": "some layers",
@@ -54,10 +53,11 @@ def traits(reading: Reading) -> dict[str, str]:
     own, layers = plain(reading.settings), [layer for layer, _ in reading.layers]
     size, windows = layers[0].sizes.head.value, {bool(plain(layer.window)) for layer in layers}
     turned = [layer.rotation for layer in layers if layer.rotation]
-    first, bases = (
-        next(iter(turned), None),
-        {(plain(r.theta), rope_kind(plain(r.scaling))) for r in turned},
-    )
+    first = next(iter(turned), None)
+    bases = {(plain(r.theta), rope_kind(plain(r.scaling))) for r in turned}
+    kinds = "of several kinds" if len(bases) > 1 else "all alike"
+    width = first and plain(first.width)
+    windowed = "all layers" if True in windows else "none"
     qk = "none"
     if "qk_norm" in own:
         late = ", after the rotation" * own.get("qk_norm_after_rotary", False)
@@ -66,21 +66,11 @@ def traits(reading: Reading) -> dict[str, str]:
     return {
         "attention scale": _LLAMA["attention scale"] if usual else f"{own['attention_scale']:g}",
         "attention soft cap": str(own["attention_soft_cap"] or "none"),
-        "sliding window": "some layers"
-        if len(windows) > 1
-        else "all layers"
-        if True in windows
-        else "none",
+        "sliding window": "some layers" if len(windows) > 1 else windowed,
         "query and key norm": qk,
         "rotary pairs": "neighbours" if first and first.interleaved else "halves",
-        "rotary width": f"{plain(first.width)} of {size}"
-        if first and plain(first.width) not in (None, size)
-        else _LLAMA["rotary width"],
-        "rotary layers": f"{len(turned)} of {len(layers)}"
-        if len(turned) < len(layers)
-        else "of several kinds"
-        if len(bases) > 1
-        else "all alike",
+        "rotary width": "the whole head" if width in (None, size) else f"{width} of {size}",
+        "rotary layers": f"{len(turned)} of {len(layers)}" if len(turned) < len(layers) else kinds,
         "norm": _NORMS[own["norm"][0]] + ", with a bias" * own["norm"][2],
         "norms in a layer": _LAYOUTS.get(own["layout"], f"{own['layout']} attention and MLP"),
         "MLP": f"{'gated' if own['gated'] else 'no gate'}, {ACTIVATIONS[own['activation']]}",
@@ -108,17 +98,13 @@ def nearest(own: dict[str, str]) -> tuple[str, list[dict[str, str]]]:
 def fit(checkpoint: Checkpoint, reading: Reading, profile: Profile) -> dict[str, Any]:
     """The tensor-parallel sizes that divide the model, and whether each one's share fits."""
     sizes, inner = reading.layers[0][0].sizes, plain(reading.settings["inner_size"])
-    splits = profile.supports(Capability.TENSOR_PARALLEL) and not profile.supports(
-        Capability.STATIC_SHAPES
-    )
+    static = profile.supports(Capability.STATIC_SHAPES)
+    splits = profile.supports(Capability.TENSOR_PARALLEL) and not static
     core, host = profile.limits.core_memory_gib, profile.supports(Capability.PORTABLE_RUNTIME)
     rows = []
     for ranks in (profile.limits.tensor_parallel_sizes or [1, 2, 4, 8]) if splits else [1]:
-        if (
-            sizes.heads % ranks
-            or inner % ranks
-            or (sizes.kv_heads % ranks and ranks % sizes.kv_heads)
-        ):
+        uneven_keys = sizes.kv_heads % ranks and ranks % sizes.kv_heads
+        if sizes.heads % ranks or inner % ranks or uneven_keys:
             continue
         room = int(core * 2**30) if core else (free_host_memory() or 0) // ranks * host
         share = checkpoint.weight_bytes // ranks

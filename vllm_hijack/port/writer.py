@@ -49,13 +49,11 @@ class Pack:
     out: Path
 
     def __post_init__(self) -> None:
-        if not re.fullmatch(
-            r"(?=.{1,40}\Z)[a-z][a-z0-9]*(_[a-z0-9]+)*", self.name
-        ) or keyword.iskeyword(self.name):
+        snake_case = re.fullmatch(r"(?=.{1,40}\Z)[a-z][a-z0-9]*(_[a-z0-9]+)*", self.name)
+        if not snake_case or keyword.iskeyword(self.name):
             raise HijackError(
                 "MODEL_NAME must be snake_case of at most 40 characters and no keyword, such as "
-                "yi "
-                f"or gpt_neox, not {shorten(self.name)}."
+                f"yi or gpt_neox, not {shorten(self.name)}."
             )
 
     @property
@@ -93,23 +91,14 @@ class Pack:
         flags = ["--trust-remote-code"] * engine["trust_remote_code"]
         flags += [f"--revision={engine['revision']}"] * bool(engine["revision"])
         names = ("revision", "trust_remote_code", "skip_tokenizer_init")
+        bare, pack = engine["skip_tokenizer_init"], '"--pack", str(Path(__file__).parent)'
         fields = {
             "pack": self,
             "model": _literal(engine["model"]),
-            "options": "".join(
-                f", {name}={_literal(engine[name])}" for name in names if engine[name]
-            ),
-            "prompt": '{"prompt_token_ids": [3, 4, 5]}'
-            if engine["skip_tokenizer_init"]
-            else '"The capital of France is"',
-            "result": "token_ids" if engine["skip_tokenizer_init"] else "text",
-            "flags": ", ".join(
-                [
-                    *['"--pack", str(Path(__file__).parent)'] * native,
-                    *map(_literal, flags),
-                    '"--json"',
-                ]
-            ),
+            "options": "".join(f", {key}={_literal(engine[key])}" for key in names if engine[key]),
+            "prompt": '{"prompt_token_ids": [3, 4, 5]}' if bare else '"The capital of France is"',
+            "result": "token_ids" if bare else "text",
+            "flags": ", ".join([*[pack] * native, *map(_literal, flags), '"--json"']),
             "path": "from pathlib import Path\n" * native,
             "ran": f'    assert report["class"] == "{self.package}.model.{self.class_name}"\n'
             * native,
@@ -126,12 +115,9 @@ class Pack:
             for line in _call("assume", [code, _literal(_tidy(code))], 92)
         ]
         fields = [f"{name}={_tidy(code)}," for name, code in _fields(reading.settings).items()]
+        comment = "# The modelling code goes another way where one of these fails."
         body = [
-            *(
-                ["# The modelling code goes another way where one of these fails.", *checks, ""]
-                if checks
-                else []
-            ),
+            *([comment, *checks, ""] if checks else []),
             "def layer(index: int) -> LayerSpec:",
             *(f"    {line}" for line in _layer_lines(reading)),
             "",
@@ -143,17 +129,9 @@ class Pack:
         ]
         code = "\n".join(f"        {line}".rstrip() for line in body)
         used = [name for name in _KIT if re.search(rf"(?<![\w.]){name}[(,]", code)]
-        return _MODEL.format(
-            pack=self,
-            imports="".join(
-                f"    {name},\n"
-                for name in sorted(["DenseForCausalLM", "LayerSpec", "Spec", *used])
-            ),
-            tensors="".join(
-                f"        {_literal(a)}: {_literal(b)},\n" for a, b in reading.modules.items()
-            ),
-            body=code,
-        )
+        imports = (f"    {n},\n" for n in sorted(["DenseForCausalLM", "LayerSpec", "Spec", *used]))
+        pairs = (f"        {_literal(a)}: {_literal(b)},\n" for a, b in reading.modules.items())
+        return _MODEL.format(pack=self, imports="".join(imports), tensors="".join(pairs), body=code)
 
 
 def _literal(value: object) -> str:
@@ -202,9 +180,8 @@ def _made(layer: Layer) -> list[str]:
     if not (turn := layer.rotation):
         return [f"return LayerSpec(rope=None{window})"]
     given = ["config", "length", code_of(turn.theta), code_of(turn.scaling)]
-    given += [f"width={code_of(turn.width)}"] * turn.partial + [
-        "interleaved=True"
-    ] * turn.interleaved
+    given += [f"width={code_of(turn.width)}"] * turn.partial
+    given += ["interleaved=True"] * turn.interleaved
     return [*_call("rotary = rope", given, 84), f"return LayerSpec(rotary{window})"]
 
 

@@ -80,7 +80,7 @@ def named_in_profile(key: str) -> Any:
     except (ImportError, AttributeError) as error:
         raise UnsupportedError(
             f"The profile {profile.name} names the {key} {getattr(profile.device, key)}, which "
-            f"can't be loaded: {error}. Install its pack, or mend the name."
+            f"can't be loaded: {error}. Install its pack, or fix the name."
         ) from error
 
 

@@ -25,7 +25,7 @@ THREADS = "OMP_NUM_THREADS"
 class _Groups:
     """torch and vLLM each keep one set of groups for the whole process."""
 
-    #: The layer made them, and so may end them. A training stack's own are left alone.
+    #: vllm_hijack made them, and so may end them. A training stack's own are left alone.
     ours: bool = False
     workers_on_host: int = 1
     users: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)

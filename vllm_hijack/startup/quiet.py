@@ -1,4 +1,4 @@
-"""Keep out of the log what vLLM says of a GPU, and of names that only it uses."""
+"""Keep out of the log the warnings that every good start would print, such as those on a GPU."""
 
 from __future__ import annotations
 
@@ -13,6 +13,9 @@ _NOISE: dict[str, dict[str, str]] = {
     "transformers.configuration_utils": {"`torch_dtype` is deprecated": ""},
     "vllm._custom_ops": {"Failed to import from vllm._C": ""},
     "vllm.config": {"Async output processing": ""},
+    # The server's own defaults bring these two about.
+    "vllm.engine.arg_utils": {"[DEPRECATED] Block manager v1": ""},
+    "vllm.entrypoints.openai.serving_embedding": {"embedding_mode is False": ""},
     "vllm.executor.gpu_executor": _BLOCKS,
     "vllm.executor.distributed_gpu_executor": _BLOCKS,
 }

@@ -73,7 +73,8 @@ def measure(
         raise UnsupportedError(f"verify takes a causal language model, and {model.model} is none.")
     text = model.hf_text_config
     window = getattr(text, "interleaved_sliding_window", None) or getattr(text, "sliding_window", 0)
-    past_window = window + 20 if isinstance(window, int) and 280 < window <= 1024 else 300
+    window = window if isinstance(window, int) else 0
+    past_window = window + 20 if 280 < window <= 1024 else 300
     longest = prompt_tokens or min(past_window, model.max_model_len - new_tokens)
     if not 0 < longest <= model.max_model_len - new_tokens:
         raise UnsupportedError(
@@ -97,9 +98,7 @@ def measure(
         "profile": profile.name if profile else "off",
         "dtype": str(llm.llm_engine.model_config.dtype).removeprefix("torch."),
         "has_prefix_caching": not profile or profile.supports(Capability.PREFIX_CACHING),
-        "window": window
-        if isinstance(window, int) and getattr(text, "use_sliding_window", True)
-        else 0,
+        "window": window if getattr(text, "use_sliding_window", True) else 0,
         **_what_ran(llm.llm_engine),
     }
 

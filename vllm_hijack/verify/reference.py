@@ -56,7 +56,7 @@ def _load(engine: dict[str, Any], dtype: str) -> Any:
         saved, _ = PretrainedConfig.get_config_dict(name, revision=engine["revision"])
         config = None
         if "rope_parameters" in saved and not saved.get("auto_map"):
-            # transformers 4 would pass over this spelling, and so compute another model.
+            # transformers 4 would ignore this format, and so compute another model.
             kind = type(AutoConfig.for_model(saved["model_type"]))
             config = build_config(kind, saved, kind.from_dict)
         model, loaded = AutoModelForCausalLM.from_pretrained(
@@ -75,8 +75,8 @@ def _load(engine: dict[str, Any], dtype: str) -> Any:
     if loaded["missing_keys"]:
         raise HijackError(
             "There is nothing to compare with: transformers finds no "
-            f"{some(loaded['missing_keys'])} "
-            f"in {name}, and would make them up. Check that its config describes its weights."
+            f"{some(loaded['missing_keys'])} in {name}, and would make them up. Check that its "
+            "config describes its weights."
         )
     return model.eval()
 

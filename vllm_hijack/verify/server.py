@@ -32,11 +32,8 @@ def checks(
             ("batch", range(len(prompts)), False),
             ("stream", [0], True),
         ):
-            body = {
-                "prompt": [prompts[row] for row in rows],
-                "max_tokens": len(tokens[0]),
-                "stream": stream,
-            }
+            asked = [prompts[row] for row in rows]
+            body = {"prompt": asked, "max_tokens": len(tokens[0]), "stream": stream}
             try:
                 replies = _complete(port, body)
             except (OSError, ValueError, LookupError, http.client.HTTPException) as error:
@@ -81,14 +78,10 @@ def _serving(folder: Path, engine: dict[str, Any], environment: dict[str, str]) 
     with socket.create_server((_HOST, 0)) as probe:
         port = probe.getsockname()[1]
     settings = {**engine, "host": _HOST, "port": port, "served_model_name": "verify"}
+    settings["return_tokens_as_token_ids"] = True
     if settings.pop("skip_tokenizer_init"):
         settings["tokenizer"] = _numbers_for_words(folder, engine["model"])
-    command = [
-        sys.executable,
-        "-m",
-        "vllm.entrypoints.openai.api_server",
-        "--return-tokens-as-token-ids",
-    ]
+    command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server"]
     for name, value in settings.items():
         if value is not None and value is not False:
             command.append(f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}"))

@@ -76,9 +76,8 @@ def examine(
     same = {key: run[key] for key in ("engine", "prompts", "tokens")}
     skipped = f"the profile {run['profile']} has none"
     if run["has_prefix_caching"]:
-        skipped = run_part("Running it with prefix caching", "engine", job="cached", **same)[
-            "skipped"
-        ]
+        cached = run_part("Running it with prefix caching", "engine", job="cached", **same)
+        skipped = cached["skipped"]
     found = run_part("Running transformers", "reference", dtype=run["dtype"], **same)
 
     own = found["own_error"]
@@ -96,19 +95,15 @@ def examine(
         divergence = run_part(
             "Looking for the first wrong layer", "engine", job="trace", engine=run["engine"], **last
         )
-    longest, total = len(run["prompts"][-1]), sum(map(len, run["tokens"]))
+    reached, total = len(run["prompts"][-1]) + request.new_tokens, sum(map(len, run["tokens"]))
+    described = ("profile", "dtype", "route", "route_in_words", "class", "class_file")
     report = {
         "model": request.engine["model"],
-        **{
-            key: run[key]
-            for key in ("profile", "dtype", "route", "route_in_words", "class", "class_file")
-        },
+        **{key: run[key] for key in described},
         "transformers": found["transformers"],
         "inputs": "token ids" if request.engine["skip_tokenizer_init"] else "text",
         "prompt_tokens": list(map(len, run["prompts"])),
-        "unreached_window": run["window"]
-        if run["window"] >= longest + request.new_tokens
-        else None,
+        "unreached_window": run["window"] if run["window"] >= reached else None,
         "greedy": {"agreeing": found["agreeing"], "of": total},
         "logit_error": found["alone"]["largest"],
         "error_ratio": _ratio(found["alone"], own),
@@ -129,12 +124,10 @@ def _ratio(error: dict[str, Any], own: dict[str, Any] | None) -> float | None:
 def _within(
     error: dict[str, Any], limit: float, own: dict[str, Any] | None, tolerance: float
 ) -> tuple[bool, str]:
-    if error["largest"] is None:
+    if (largest := error["largest"]) is None:
         return False, "a logit is not a number"
     if own is None:
-        return error[
-            "largest"
-        ] <= tolerance, f"off by {error['largest']:.2g} at most; the limit is {tolerance:g}"
+        return largest <= tolerance, f"off by {largest:.2g} at most; the limit is {tolerance:g}"
     if (ratio := _ratio(error, own)) is None:
         return False, "transformers itself overflows in this dtype; choose another with --dtype"
     return ratio < limit, f"off by {ratio:.2f} of transformers' own error; the limit is {limit:.2g}"

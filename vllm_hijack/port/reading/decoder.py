@@ -86,10 +86,8 @@ def _read(
     settings = _ends(ends, world.traced[0][1], logits, count)
     for own in layers:
         for name, value in own.settings.items():
-            if (
-                settings.setdefault(name, value) != value
-                or getattr(value, "layer", None) is not None
-            ):
+            by_layer = getattr(value, "layer", None) is not None
+            if settings.setdefault(name, value) != value or by_layer:
                 raise lacking(f"layers that differ in their {name.replace('_', ' ')}")
     if len({"qk_norm" in own.settings for own in layers}) > 1:
         raise lacking("layers that differ in their qk norm")

@@ -201,11 +201,8 @@ class Frame:
         if isinstance(whole, (dict, list, tuple, str)):
             if isinstance(key, Known) and not (key.code == "index" and isinstance(whole, Modules)):
                 # The source's own key, not the config's value, goes into the expression.
-                own = (
-                    next(k for k in whole if k == key.value)
-                    if isinstance(whole, dict)
-                    else int(key.value)
-                )
+                by_key = isinstance(whole, dict)
+                own = next(k for k in whole if k == key.value) if by_key else int(key.value)
                 self.world.decide(operate(ast.Eq, key, own))
             return whole[plain(key)]
         return library.entry(whole, key)

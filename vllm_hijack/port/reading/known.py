@@ -98,10 +98,8 @@ def operate(op: Any, *operands: Any) -> Any:
     hole = ast.Name("{}")
     if len(operands) == 1:
         form: ast.expr = ast.UnaryOp(op(), hole)
+    elif issubclass(op, ast.cmpop):
+        form = ast.Compare(hole, [op()], [hole])
     else:
-        form = (
-            ast.Compare(hole, [op()], [hole])
-            if issubclass(op, ast.cmpop)
-            else ast.BinOp(hole, op(), hole)
-        )
+        form = ast.BinOp(hole, op(), hole)
     return derived(OPERATORS[op](*values), ast.unparse(form), *operands)

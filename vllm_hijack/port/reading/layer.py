@@ -44,9 +44,8 @@ class Sizes:
 
 def lacking(what: str, thing: Any = None) -> Unreadable:
     found = find(thing, "unknown")
-    return Unreadable(
-        f"the blocks can't compute {what}" + (f", which uses {found.args[0]}" if found else "")
-    )
+    cause = f", which uses {found.args[0]}" if found else ""
+    return Unreadable(f"the blocks can't compute {what}{cause}")
 
 
 def unnormed(thing: Any) -> tuple[Norm | None, Any]:
@@ -84,9 +83,8 @@ class Layer:
         # The MLP either reads attention's result, and so is the deeper of the two, or has no
         # softmax.
         attended, mixed = sorted(terms, key=lambda own: (not find(own, "softmax"), own.depth))
-        (scale, after_attention, inner), (other_scale, after_mlp, outer) = map(
-            _branch, (attended, mixed)
-        )
+        scale, after_attention, inner = _branch(attended)
+        other_scale, after_mlp, outer = _branch(mixed)
         before_attention, source = unnormed(self._attention(inner))
         before_mlp, other_source = unnormed(self._mlp(outer))
         norms = (before_attention, after_attention, before_mlp, after_mlp)
@@ -112,11 +110,8 @@ class Layer:
         self._take(name, norm.weight, norm.bias)
 
     def _take(self, name: str, weight: Term, bias: Term | None) -> None:
-        for parameter, leaf in ((weight, "weight"), (bias, "bias")):
-            if (
-                parameter
-                and self.places.setdefault(parameter, f"{name}.{leaf}") != f"{name}.{leaf}"
-            ):
+        for parameter, place in ((weight, f"{name}.weight"), (bias, f"{name}.bias")):
+            if parameter and self.places.setdefault(parameter, place) != place:
                 raise lacking(f"its {name}, which shares a weight with another part")
 
     def _linear(
@@ -139,11 +134,8 @@ class Layer:
         scores, mask = hole("scores"), term("mask", hole("window"))
         found = match(term("matmul", term("softmax", scores + mask), hole("v")), mixed)
         if not found:
-            odd = (
-                "has a norm before its output"
-                if is_a(mixed, "norm")
-                else "is not one causal softmax"
-            )
+            normed = is_a(mixed, "norm")
+            odd = "has a norm before its output" if normed else "is not one causal softmax"
             raise lacking(f"its attention, which {odd}", mixed)
         usual = operate(ast.Pow, self.sizes.head, -0.5)
         factors = [
@@ -154,13 +146,10 @@ class Layer:
             raise lacking("its attention scores", pairs)
         self.window = found["window"]
         (more, q), (yet_more, k) = map(unscaled, pairs.args)
-        self.settings.update(
-            attention_scale=product(scalars + more + yet_more), attention_soft_cap=cap
-        )
-        (q, q_way), (k, k_way) = (
-            self._head(q, "q", self.sizes.heads),
-            self._head(k, "k", self.sizes.kv_heads),
-        )
+        scale = product(scalars + more + yet_more)
+        self.settings.update(attention_scale=scale, attention_soft_cap=cap)
+        q, q_way = self._head(q, "q", self.sizes.heads)
+        k, k_way = self._head(k, "k", self.sizes.kv_heads)
         if q_way != k_way:
             raise lacking("query and key, which it treats differently", pairs)
         return self._projections(q, k, found["v"])
@@ -181,12 +170,8 @@ class Layer:
             # The query decides, since one key head is both.
             over = "each head" if shape_of(norm.weight) == [self.sizes.head.value] else "all heads"
             each = self.settings.setdefault("qk_norm_over", over) == "each head"
-            self.take_norm(
-                "qk_norm",
-                norm,
-                f"self_attn.{name}_norm",
-                self.sizes.head.value * (1 if each else heads),
-            )
+            width = self.sizes.head.value * (1 if each else heads)
+            self.take_norm("qk_norm", norm, f"self_attn.{name}_norm", width)
             if self.rotation:  # without one, the order means nothing
                 self.settings["qk_norm_after_rotary"] = bool(late)
         return thing, (self.rotation, bool(early), bool(late))
@@ -196,9 +181,8 @@ class Layer:
         if all(is_a(own, "slice") for own in parts):
             q, kv, _ = sizes
             bounds = [(plain(own.args[1]) or 0, plain(own.args[2]) or sum(sizes)) for own in parts]
-            if bounds != [(0, q), (q, q + kv), (q + kv, sum(sizes))] or any(
-                own.args[0].viewed for own in parts
-            ):
+            in_order = bounds == [(0, q), (q, q + kv), (q + kv, sum(sizes))]
+            if not in_order or any(own.args[0].viewed for own in parts):
                 raise lacking(
                     "its fused projection, which is not all queries, all keys, all values"
                 )
@@ -215,10 +199,8 @@ class Layer:
     def _mlp(self, thing: Term) -> Term:
         down, inner = self._linear(thing, "mlp.down_proj", "mlp_bias", self.sizes.hidden)
         gate, up = hole("gate"), hole("up")
-        active, squared = (
-            term("activation", hole("name"), gate),
-            term("activation", "relu", gate) ** 2,
-        )
+        active = term("activation", hole("name"), gate)
+        squared = term("activation", "relu", gate) ** 2
         forms = (active * up, active, squared * up, squared)
         found = next(filter(None, (match(form, inner) for form in forms)), None)
         if not found:
@@ -226,16 +208,13 @@ class Layer:
         name = found.get("name", "relu2")
         if plain(name) not in ACTIVATIONS:
             raise lacking(f"the activation {str(plain(name))[:40]!r}")
-        self.settings.update(
-            activation=name, gated="up" in found, inner_size=down.attributes["weight"].args[2]
-        )
+        width = down.attributes["weight"].args[2]
+        self.settings.update(activation=name, gated="up" in found, inner_size=width)
         named = [(found["gate"], "up_proj")]
         if "up" in found:
             named = [(found["gate"], "gate_proj"), (found["up"], "up_proj")]
-            if both := match(
-                term("", term("first", gate), term("second", gate)),
-                term("", found["gate"], found["up"]),
-            ):
+            halves = term("", term("first", gate), term("second", gate))
+            if both := match(halves, term("", found["gate"], found["up"])):
                 named = [(both["gate"], "gate_up_proj")]
         inputs = {self._linear(own, f"mlp.{name}", "mlp_bias")[1] for own, name in named}
         if len(inputs) > 1:

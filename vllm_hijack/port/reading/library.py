@@ -106,11 +106,9 @@ def _isinstance(world: Any, thing: Any, kinds: Any) -> Any:
 
 
 def _hasattr(world: Any, owner: Instance, name: str) -> Any:
-    return (
-        owner.has(name)
-        if isinstance(owner, Config)
-        else _getattr(world, owner, name, ...) is not ...
-    )
+    if isinstance(owner, Config):
+        return owner.has(name)
+    return _getattr(world, owner, name, ...) is not ...
 
 
 def _getattr(world: Any, owner: Any, name: str, *default: Any) -> Any:
@@ -222,11 +220,9 @@ def _forward(module: Instance, x: Term) -> Term:
         return tensors.normalised(x, own["eps"]) * own["weight"]
     if kind == "GELU":
         return tensors.FUNCTIONS["gelu"](x, *own["options"])
-    return (
-        x
-        if kind in ("Dropout", "Identity")
-        else term("activation", own.get("name") or _ACTIVATIONS[kind], x)
-    )
+    if kind in ("Dropout", "Identity"):
+        return x
+    return term("activation", own.get("name") or _ACTIVATIONS[kind], x)
 
 
 def entry(table: External, key: Any) -> Any:

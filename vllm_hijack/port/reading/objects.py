@@ -96,11 +96,8 @@ def lineage(definition: Definition) -> tuple[list[Definition], str]:
     """A class and its ancestors, and the name of the first base that is a library's."""
     classes, kind = [definition], ""
     for base in definition.node.bases:
-        found = (
-            definition.file.lookup(base.id)
-            if isinstance(base, ast.Name)
-            else External(ast.unparse(base))
-        )
+        named = isinstance(base, ast.Name)
+        found = definition.file.lookup(ast.unparse(base)) if named else External(ast.unparse(base))
         more, below = ([], found.last) if isinstance(found, External) else lineage(found)
         classes, kind = classes + more, kind or below
     return classes, kind

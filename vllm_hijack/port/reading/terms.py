@@ -82,11 +82,9 @@ def _joined(op: str, *parts: Any) -> Term:
 
 
 def is_scalar(thing: Any) -> bool:
-    return (
-        is_scalar(thing.args[0])
-        if is_a(thing, "inverse")
-        else isinstance(thing, (Known, int, float))
-    )
+    if is_a(thing, "inverse"):
+        return is_scalar(thing.args[0])
+    return isinstance(thing, (Known, int, float))
 
 
 def unscaled(thing: Any) -> tuple[list[Any], Any]:

@@ -68,11 +68,8 @@ class World:
                 if isinstance(node, ast.FunctionDef) and node.name == name:
                     function = Definition(node, owner.file)
                     decorators = _decorators(node)
-                    method = (
-                        function
-                        if "staticmethod" in decorators
-                        else Method(function, instance, owner)
-                    )
+                    static = "staticmethod" in decorators
+                    method = function if static else Method(function, instance, owner)
                     return self.call(method, [], {}) if "property" in decorators else method
                 if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == name:
                     return Frame(self, owner.file, {}).value(node.value)
@@ -88,12 +85,8 @@ class World:
             node = function.function.node
             if node.name == "_update_causal_mask":  # many lines, for padding and for each kernel
                 config = function.instance.attributes["config"]
-                return term(
-                    "mask",
-                    config.get("sliding_window", None)
-                    if "sliding_window" in ast.unparse(node)
-                    else None,
-                )
+                slides = "sliding_window" in ast.unparse(node)
+                return term("mask", config.get("sliding_window", None) if slides else None)
             names = {"super": Super(function.instance, function.owner)}
             return self._run(function.function, [function.instance, *args], named, names)
         if not isinstance(function, Definition):
@@ -114,20 +107,13 @@ class World:
         _decorators(function.node)
         frame, spec, named = Frame(self, function.file, names), function.node.args, dict(named)
         positional = [*spec.posonlyargs, *spec.args]
-        defaults = [
-            *[None] * (len(positional) - len(spec.defaults)),
-            *spec.defaults,
-            *spec.kw_defaults,
-        ]
-        for index, (parameter, default) in enumerate(
-            zip([*positional, *spec.kwonlyargs], defaults)
-        ):
+        required = [None] * (len(positional) - len(spec.defaults))
+        defaults = [*required, *spec.defaults, *spec.kw_defaults]
+        for index, name in enumerate(own.arg for own in (*positional, *spec.kwonlyargs)):
             if index < min(len(args), len(positional)):
-                names[parameter.arg] = args[index]
+                names[name] = args[index]
             else:
-                names[parameter.arg] = (
-                    named.pop(parameter.arg) if parameter.arg in named else frame.value(default)
-                )
+                names[name] = named.pop(name) if name in named else frame.value(defaults[index])
         for rest, value in ((spec.vararg, tuple(args[len(positional) :])), (spec.kwarg, named)):
             if rest:
                 names[rest.arg] = value
@@ -163,7 +149,7 @@ class World:
         settings.update(
             {alias: settings[name] for alias, name in aliases.items() if name in settings}
         )
-        # As the layer's normaliser leaves them.
+        # As `checkpoint.config` leaves them.
         if settings.get("head_dim", 0) is None:
             settings["head_dim"] = settings["hidden_size"] // settings["num_attention_heads"]
         if settings.get("rope_scaling") and rope_kind(settings["rope_scaling"]) == "default":
@@ -172,11 +158,8 @@ class World:
 
     def logits_of(self, model: Instance) -> Any:
         forward = self.attribute(model, "forward")
-        offered = {
-            "position_ids": tensors.POSITIONS,
-            "cache_position": tensors.POSITIONS,
-            "use_cache": False,
-        }
+        positions = tensors.POSITIONS
+        offered = {"position_ids": positions, "cache_position": positions, "use_cache": False}
         taken = {parameter.arg for parameter in forward.function.node.args.args}
         result = self.call(forward, [term("ids")], {k: v for k, v in offered.items() if k in taken})
         return result.attributes["logits"] if isinstance(result, Instance) else result[0]

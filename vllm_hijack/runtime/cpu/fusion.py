@@ -1,7 +1,7 @@
 """Run an MLP, or a whole decoder layer, as one native call.
 
 A module is fused only if each of its parts would run on our kernels anyway. So a part that an
-adapter, a quantiser, a fork, a pack or a hook has changed is never passed over.
+adapter, a quantiser, a fork, a pack or a hook has changed is never skipped.
 """
 
 from __future__ import annotations
