@@ -116,6 +116,10 @@ def test_a_tool_is_called_and_its_result_sent_back(client, choice):
     assert not after.choices[0].message.tool_calls
 
 
+def test_a_chat_with_no_messages_is_refused(server):
+    assert "messages is empty" in server.chat(messages=[]).json()["message"]
+
+
 def test_parallel_tool_calls_false_keeps_the_first_call(client):
     # A guide makes random weights write two calls.
     text = '<tool_call>{"name": "weather", "arguments": {"unit": "C"}}</tool_call>' * 2

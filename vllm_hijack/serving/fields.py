@@ -45,6 +45,8 @@ def translate(body: Body, known: Collection[str]) -> None:
 
 
 def translate_messages(body: Body, template: str) -> None:
+    if body["messages"] == []:
+        raise UnsupportedError("messages is empty. Send at least one.")
     for message in _dicts(body.get("messages")):
         # A client that sends our own reply back fills in every field that it knows.
         for name in [n for n, value in message.items() if value is None and n != "content"]:
