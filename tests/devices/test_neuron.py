@@ -35,9 +35,15 @@ if since("0.6.3"):
 if since("0.6.4"):
     del _BY_PATCH["executor.neuron_no_split"]
 _BY_PATCH["executor.neuron_checkpoint"] = "rope_parameters"
+_BY_PATCH["config.neuron_route"] = "no max_model_len"
 NEEDED = list(_BY_PATCH.values())
 #: Where the symptom beside the other patches is not that on stock 0.6.2.
-WHEN_SKIPPED = {}
+WHEN_SKIPPED = {
+    "a nested override": "'dict' object has no attribute",
+    "n=2": "can't run a step with blocks_to_copy",
+    "no max_model_len": "ZeroDivisionError" if since("0.6.3") else "'NoneType' and 'int'",
+    "sampling settings": "" if since("0.6.4") else "the penalties were ignored",
+}
 
 
 @pytest.fixture(scope="module")
@@ -134,7 +140,7 @@ def judge(result):
 def assert_faulty(result, symptom):
     if symptom:
         assert isinstance(result, Failure), "there is no such fault"
-        assert symptom in result.trace, result.trace
+        assert symptom in result.symptom, result.trace
     else:
         outcome(result)
         with pytest.raises(AssertionError):

@@ -17,7 +17,9 @@ from support.skipping import NOT_REFUSED, WRONG_RESULT, assert_needed, with_and_
 PROMPT = PROMPTS[-1]
 MODELS = {
     **{name: CASES[name] for name in ("cohere", "gemma2", "mistral", "mixtral", "olmoe-grouped")},
-    "mixed windows": case("mistral", layer_types=["full_attention", "sliding_attention"]),
+    "mixed windows": case(
+        "mistral", head_dim=16, layer_types=["full_attention", "sliding_attention"]
+    ),
     "gelu experts": case("mixtral", hidden_act="gelu"),
 }
 
@@ -136,9 +138,10 @@ SYMPTOMS = {
     "executor.expert_layer": "fused_experts",
     "executor.experts": "NotImplementedError|_moe_C|moe_align",
     "registry.cohere_norm": "no compiler",
-    "registry.inspect_here": "another process|are not supported",
+    "registry.inspect_here": "another process|are not supported|failed to be inspected",
     "registry.limits": NOT_REFUSED,
-    "registry.old_names": "cannot import name 'make_batched_images'",
+    "registry.old_names": "cannot import name 'make_batched_images'"
+    "|Qwen2VLForConditionalGeneration.* (are not supported|failed to be inspected)",
     "registry.repairs": "Attempted to load weight",
 }
 

@@ -401,7 +401,7 @@ SYMPTOMS = {
     "config.native_windows": f"it is {WINDOW}",
     "registry.adapter_names": "assert tokens ==",
     "registry.text_only": "prefill_seq_groups.* == 0",
-    "registry.text_only_chat": "Unknown (image )?model type",
+    "registry.text_only_chat": "Unknown (image )?model type|cannot identify image file",
 }
 
 

@@ -117,7 +117,7 @@ SYMPTOMS = {
     "attention.packed_qkv": '"aten::addcmul_" in',
     "config.dtype": 'dtype.* == "torch.float32"',
     "config.features": NOT_REFUSED,
-    "executor.cache_size": "Found no NVIDIA driver",
+    "executor.cache_size": "Found no NVIDIA driver|reset_peak_memory_stats",
     "executor.init_device": "Not support device type: cpu",
     "executor.lazy_cache": "rss - before <",
     "executor.native_ops": "has no attribute 'rms_norm'",

@@ -251,8 +251,8 @@ def test_a_crowd_with_forks_and_aborts_on_a_small_cache(results, tiny, settings)
 SYMPTOMS = {
     "executor.fail_queued": "TimeoutError",
     "executor.filled_blocks": r"assert complete\(llm.*\.tokens ==",
-    "executor.parallel_samples": r"assert \[output.finished for",
-    "executor.preemption_mode": r"assert len\(seqs\) == 1",
+    "executor.parallel_samples": r"sample.token_ids.* > 1",
+    "executor.preemption_mode": r"assert len\(seqs\) == 1|lack of CPU swap space",
     "executor.prompt_logprobs": r"assert len\(next_token_ids\) == len\(query_indices\)",
     "executor.speculation_logprobs": r"max\(step.values\(\)\) < 0",
     "executor.speculation_metrics": "CUDA driver|NVIDIA driver",

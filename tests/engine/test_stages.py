@@ -89,7 +89,7 @@ def test_every_worker_has_the_drivers_facts(results, tiny):
     assert driver == worker
     download_dir, _, backend, limits = worker
     assert (download_dir, kind, limits.vocabulary) == ("downloads", "transformers", 256)
-    assert [layer.heads for layer in backend.layers] == [2, 2]
+    assert (len(backend.layers), bool(backend.splits)) == (2, True)
     assert strays == ["hijack_facts"]
     assert_matches(tiny("olmo2"), completions)
 

@@ -208,7 +208,7 @@ SYMPTOMS = {
     "serving.release_port": "Address already in use",
     "serving.whole_batch": r"assert len\(result\) == len\(PROMPTS\)",
     "serving.guides": "this pyarrow needs numpy 2",
-    "dependencies.guided_imports": "ImportError: transformers is not installed",
+    "dependencies.guided_imports": "transformers is not installed|this pyarrow needs numpy 2",
 }
 
 

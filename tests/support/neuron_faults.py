@@ -28,7 +28,8 @@ CONTEXTS, TOKENS = "NEURON_CONTEXT_LENGTH_BUCKETS", "NEURON_TOKEN_GEN_BUCKETS"
 class Fault:
     scenario: Callable
     patch: str
-    #: Part of what stock 0.6.2 raises. "" is a wrong result with no error, and None no fault.
+    #: Part of the error on stock 0.6.2, or of the line that raises it. "" is a wrong result with
+    #: no error, and None is no fault.
     symptom: "str | None"
 
 
@@ -126,7 +127,7 @@ def auto_device(models):
     return models["llama"], complete(start(models["llama"], device="auto"), PROMPTS)
 
 
-@fault("no max_model_len", ROUTE, "NoneType")
+@fault("no max_model_len", ROUTE, "'int' and 'NoneType'")
 def no_length(models):
     return models["llama"], complete(start(models["llama"], max_model_len=None), PROMPTS)
 
@@ -233,7 +234,7 @@ def refusal(name, words, symptom, model="llama", env=None, patch=ROUTE, **argume
 
 NOT_REFUSED = "it was not refused"
 refusal("another architecture", "MistralForCausalLM only, not ['Qwen2", "not supported on", "qwen2")
-refusal("LoRA", "enable_lora=True", "AssertionError", enable_lora=True)
+refusal("LoRA", "enable_lora=True", "LoRA is not supported", enable_lora=True)
 refusal(
     "prompt adapters",
     "enable_prompt_adapter",
@@ -243,14 +244,19 @@ refusal(
 )
 _V2 = {"use_v2_block_manager": True}
 _NGRAM = {"speculative_model": "[ngram]", "num_speculative_tokens": 2, "ngram_prompt_lookup_max": 2}
-refusal("speculation", "speculative_model='[ngram]'", "AssertionError", **_V2, **_NGRAM)
-refusal("lookahead", "num_lookahead_slots=2", "AssertionError", **_V2, num_lookahead_slots=2)
-refusal("multi-step", "num_scheduler_steps=4", "Error", num_scheduler_steps=4)
-refusal("prefix caching", "enable_prefix_caching", "AssertionError", enable_prefix_caching=True)
-_CHUNKS = {"enable_chunked_prefill": True, "max_num_batched_tokens": 32}
-refusal("chunked prefill", "enable_chunked_prefill", "Error", **_CHUNKS)
+refusal("speculation", "speculative_model='[ngram]'", "decoding not yet", **_V2, **_NGRAM)
 refusal(
-    "another block count", "num_gpu_blocks_override=9", "AssertionError", num_gpu_blocks_override=9
+    "lookahead", "num_lookahead_slots=2", "lookahead not supported", **_V2, num_lookahead_slots=2
+)
+refusal("multi-step", "num_scheduler_steps=4", "lookahead not supported", num_scheduler_steps=4)
+refusal("prefix caching", "enable_prefix_caching", "Cache operations", enable_prefix_caching=True)
+_CHUNKS = {"enable_chunked_prefill": True, "max_num_batched_tokens": 32}
+refusal("chunked prefill", "enable_chunked_prefill", "logits_applied ==", **_CHUNKS)
+refusal(
+    "another block count",
+    "num_gpu_blocks_override=9",
+    "num_gpu_blocks ==",
+    num_gpu_blocks_override=9,
 )
 refusal("an 8-bit cache", "kv_cache_dtype='fp8'", NOT_REFUSED, kv_cache_dtype="fp8")
 refusal("dummy weights", "load_format='dummy'", NOT_REFUSED, load_format="dummy")
@@ -263,7 +269,7 @@ refusal(
     "StopIteration",
     env={CONTEXTS: "64,128", TOKENS: "64"},
 )
-refusal("prompt buckets past the slot", "past the 128", "Error", env={CONTEXTS: "256"})
+refusal("prompt buckets past the slot", "past the 128", "out of bounds", env={CONTEXTS: "256"})
 refusal("a mistyped bucket", f"{TOKENS} must be whole", "invalid literal", env={TOKENS: "64;128"})
 _ONE_CORE = {"NEURON_RT_VISIBLE_CORES": "3"}
 refusal("too few cores", "this process has 1", NOT_REFUSED, env=_ONE_CORE, tensor_parallel_size=2)
@@ -283,12 +289,12 @@ refusal(
 )
 refusal("biases", "attention_bias=True", NOT_REFUSED, "biases")
 refusal("GELU", "hidden_act='gelu'", NOT_REFUSED, "gelu")
-refusal("wider heads", "head_dim=32", "Error", "wide heads")
+refusal("wider heads", "head_dim=32", "shape mismatch", "wide heads")
 refusal("Mistral with YaRN", "rope_scaling='yarn'", NOT_REFUSED, "yarn")
 refusal("partial rotary", "partial_rotary_factor=0.75", NOT_REFUSED, "partial")
 
 
-@fault("buckets as people type them", "executor.neuron_buckets", "Error")
+@fault("buckets as people type them", "executor.neuron_buckets", "invalid literal")
 def typed_buckets(models):
     with mock.patch.dict(os.environ, {CONTEXTS: "", TOKENS: '"128, 32 64,"'}):
         result = complete(start(models["llama"]), PROMPTS)
@@ -327,7 +333,7 @@ def narrowed(models):
 def host_sampling(models):
     llm = start(models["llama"])
     [result] = complete(llm, PROMPTS[:1], repetition_penalty=2, presence_penalty=2, max_tokens=30)
-    assert len(set(result.tokens)) == 30
+    assert len(set(result.tokens)) == 30, "the penalties were ignored"
     return models["llama"], complete(llm, PROMPTS)
 
 
@@ -339,7 +345,7 @@ def forks(models):
     return models["llama"], complete(llm, PROMPTS)
 
 
-@fault("prompt_logprobs", ARRIVAL, "Error")
+@fault("prompt_logprobs", ARRIVAL, "logits_applied ==")
 def prompt_logprobs(models):
     llm = start(models["llama"])
     with refused("Leave out prompt_logprobs"):
@@ -370,7 +376,7 @@ def async_forks(models):
     return models["llama"], on_async_engine(models["llama"], work)
 
 
-@fault("a block copy reaches the async executor", STEPS, "Error")
+@fault("a block copy reaches the async executor", STEPS, "list index out of range")
 def async_copy(models):
     from vllm.sequence import ExecuteModelRequest
 
@@ -423,8 +429,8 @@ read_as("rope_parameters", "new spelling", "theta")
 read_as("rope_parameters with llama3", "new llama3", "llama3")
 read_as("rope_theta as an argument", "llama", "theta", rope_theta=500000.0)
 read_as("a revision", "acme/llama", "theta", revision="other", skip_tokenizer_init=True)
-read_as("no architectures", "nameless", "llama", "Error")
-read_as("default rope_scaling", "default scaling", "llama", "AssertionError")
+read_as("no architectures", "nameless", "llama", "is not iterable")
+read_as("default rope_scaling", "default scaling", "llama", '"factor" in rope_scaling')
 read_as("Mistral with a null head_dim", "null head_dim", "mistral", None)
 read_as("pickled weights", "pickled", "llama", "torch.load")
 read_as("shards", "shards", "llama", None)
