@@ -10,6 +10,7 @@ from statistics import median
 from typing import Any
 
 ENGINES = ("layer", "llama.cpp", "transformers", "unoptimised")
+LABELS = ("vllm_hijack", *ENGINES[1:])
 COLOURS = ("#1f6fb4", "#e08a1e", "#7b7b7b", "#b9d3ea")
 Row = tuple[str, dict[str, float]]
 
@@ -30,7 +31,7 @@ def rows_of(results: list[dict[str, Any]], phase: str) -> list[Row]:
 
 
 def table(results: list[dict[str, Any]]) -> str:
-    lines = [f"| Tokens a second | Sequences x prompt | {' | '.join(ENGINES)} | Ratio |"]
+    lines = [f"| Tokens a second | Sequences x prompt | {' | '.join(LABELS)} | Ratio |"]
     lines.append("|---" * (len(ENGINES) + 3) + "|")
     for phase in ("decode", "prefill"):
         for name, rates in rows_of(results, phase):
@@ -50,9 +51,9 @@ def plot(results: list[dict[str, Any]], path: Path) -> None:
     figure, panels = pyplot.subplots(1, 2, figsize=(10, 4.6), sharey=True, layout="constrained")
     for panel, phase in zip(panels, ("decode", "prefill")):
         rows = rows_of(results, phase)
-        for index, (engine, colour) in enumerate(zip(ENGINES, COLOURS)):
+        for index, (engine, label, colour) in enumerate(zip(ENGINES, LABELS, COLOURS)):
             places = [row + 0.2 * index - 0.3 for row in range(len(rows))]
-            bars = panel.barh(places, [r[engine] for _, r in rows], 0.2, color=colour, label=engine)
+            bars = panel.barh(places, [r[engine] for _, r in rows], 0.2, color=colour, label=label)
             panel.bar_label(bars, fmt="%.0f", padding=2, fontsize=7)
         panel.set_yticks(range(len(rows)), [name for name, _ in rows])
         panel.set_title(f"{phase.capitalize()}, tokens a second")

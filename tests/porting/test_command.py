@@ -160,7 +160,7 @@ def test_a_bad_checkpoint_is_named_and_nothing_is_written(model, tmp_path, file,
 def test_other_prerequisites(model, tmp_path):
     assert "must be snake_case" in report("port", "../Yi", model)["error"]
     assert "not a folder" in port(model, model / "config.json")["error"]
-    assert "needs the layer" in port(model, tmp_path, "--profile", "off")["error"]
+    assert "needs a profile" in port(model, tmp_path, "--profile", "off")["error"]
     (tmp_path / "mine-pack").symlink_to(model)
     assert "is a file or a link" in port(model, tmp_path)["error"]
     edit_json(model, auto_map={"AutoModelForCausalLM": "../../x.Y"})

@@ -92,7 +92,7 @@ def _port(arguments: argparse.Namespace) -> dict[str, Any]:
 def _prerequisites(arguments: argparse.Namespace, pack: Pack) -> Profile:
     settings = options.settings(arguments)
     if settings.profile == "off":
-        raise HijackError("A pack needs the layer. Unset VLLM_HIJACK_PROFILE, or pass --profile.")
+        raise HijackError("A pack needs a profile. Unset VLLM_HIJACK_PROFILE, or pass --profile.")
     profile = select_profile(settings, load_packs())[0]
     if not is_installed("transformers"):
         raise HijackError(
