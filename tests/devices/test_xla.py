@@ -318,7 +318,7 @@ def test_the_neuron_profiles_choose_a_route(results, models, case, model, kind):
 @pytest.mark.parametrize(
     ("patch", "symptom"),
     [
-        ("attention.static_backend", "the model stayed on the host"),
+        ("attention.static_backend", "Cannot set version_counter for inference tensor"),
         ("executor.static_model", "'PortableMetadata' object has no attribute"),
         ("executor.static_recompile", "[NLA001]"),
     ],
