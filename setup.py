@@ -80,6 +80,7 @@ setup(
         "dev": [
             "build",
             "hypothesis",
+            "hypothesis-jsonschema",
             "import-linter",
             "mypy",
             "peft",

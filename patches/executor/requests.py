@@ -14,7 +14,7 @@ _FAMILY = "vllm.sequence.ParallelSampleSequenceGroup"
     "executor.prompt_logprobs",
     "vllm.worker.model_runner.ModelInputForGPUBuilder.add_seq_group",
     how="decorate",
-    needs=(Capability.PORTABLE_RUNTIME, Capability.PREFIX_CACHING),
+    needs=Capability.PREFIX_CACHING,
 )
 def prompt_logprobs(original: Any, self: Any, seq_group_metadata: Any) -> None:
     """Compute the whole prompt for `prompt_logprobs`: a cached prefix has no logits to give."""

@@ -48,3 +48,16 @@ async def guide_first(original: Any, self: Any, request: Any, raw_request: Any =
     except ValueError as error:
         return self.create_error_response(str(error))
     return await original(self, request, raw_request)
+
+
+@guide_first.also("vllm.engine.async_llm_engine.AsyncLLMEngine.add_request")
+async def before_the_queue(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    from vllm.engine.async_llm_engine import build_guided_decoding_logits_processor_async as build
+
+    # Otherwise the engine's own loop waits for it, and takes no step meanwhile.
+    call = inspect.signature(original).bind(self, *args, **kwargs)
+    if getattr(params := call.arguments["params"], "guided_decoding", None):
+        tokenizer = await self.get_tokenizer(call.arguments.get("lora_request"))
+        backend = self.engine.decoding_config.guided_decoding_backend
+        call.arguments["params"] = await build(params, tokenizer, backend)
+    return await original(*call.args, **call.kwargs)

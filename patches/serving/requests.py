@@ -6,7 +6,8 @@ from typing import Any
 
 from vllm_hijack import around
 from vllm_hijack.compat import requests
-from vllm_hijack.serving import arrival, guard
+from vllm_hijack.isolation import guard
+from vllm_hijack.serving import arrival
 from vllm_hijack.startup import stages
 from vllm_hijack_patches.startup import within
 
@@ -96,10 +97,12 @@ def guarded(original: Any, self: Any, request_id: str, seq: Any, *args: Any, **k
     """Fail only the request whose logits processor raises. In vLLM the engine dies."""
     group = original(self, request_id, seq, *args, **kwargs)
     params = group.sampling_params
-    # Where another process samples, the engine would never hear of the failure.
-    local = self.parallel_config.pipeline_parallel_size == 1
-    if params.logits_processors and local and not self.scheduler_config.send_delta_data:
-        params.logits_processors = [guard.Guard(params.logits_processors, seq.eos_token_id)]
+    # With deltas, the workers get a request's settings once, and the engine never hears of them.
+    if params.logits_processors and not self.scheduler_config.send_delta_data:
+        extra = self.lora_config.lora_extra_vocab_size if self.lora_config else 0
+        width = self.model_config.get_vocab_size() + extra
+        local = self.parallel_config.pipeline_parallel_size == 1
+        params.logits_processors = [guard.Guard(params, seq.eos_token_id, width, local)]
     return group
 
 

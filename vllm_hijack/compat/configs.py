@@ -80,6 +80,24 @@ def tell_of_requests(model_config: Any, parallel_config: Any) -> bool:
     return bool(model_config.contains_seqlen_agnostic_layers(parallel_config))
 
 
+def keeps_only_paged_state(engine: Any) -> bool:
+    """Whether all that a step leaves behind is in the paged cache, where a repeat overwrites it."""
+    model, facts = engine.model_config, facts_of(engine.model_config)
+    if hasattr(model, "has_inner_state"):
+        recurrent = model.has_inner_state
+    else:
+        recurrent = model.contains_seqlen_agnostic_layers(engine.parallel_config)
+    own_cache = facts.on_sdk or (facts.backend is not None and not facts.backend.paged)
+    return not (recurrent or own_cache or engine.scheduler_config.is_multi_step)
+
+
+def can_pause_requests(engine: Any) -> bool:
+    """Whether a running request may miss a step. Some drafts read the last step's hidden states."""
+    draft = getattr(engine.speculative_config, "draft_model_config", None)
+    reads_last_step = draft and draft.hf_config.model_type in ("eagle", "medusa", "mlp_speculator")
+    return keeps_only_paged_state(engine) and not reads_last_step
+
+
 def name_rope_kinds(config: Any) -> None:
     """From 0.6.3, vLLM reads only `rope_type`, and knows some kinds by other names."""
     from vllm.transformers_utils import config as reader

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
+
+_SERVED = re.compile(r"(?:(?:cmpl|embd)-\w+-(\d+)|chat(?:cmpl)?-.+?)(?:_parallel_sample_(\d+))?")
 
 
 def token_ids(prompt: Any) -> list[Any]:
@@ -19,6 +22,19 @@ def token_ids(prompt: Any) -> list[Any]:
 def sequences_of(params: Any) -> int:
     """How many sequences a request samples. From 0.6.3, `best_of` may be None."""
     return max(params.n, params.best_of or 0)
+
+
+def ranks_samples(params: Any) -> bool:
+    """Whether only the best few are returned. From 0.6.3, `n` is then `best_of`, or else 1."""
+    return sequences_of(params) > (getattr(params, "_real_n", None) or params.n)
+
+
+def place_in_request(request_id: str) -> int | None:
+    """About how many sequences of the same HTTP request come first. None if there is no such."""
+    if not (found := _SERVED.fullmatch(request_id)):
+        return None
+    prompt, sample = (int(number or 0) for number in found.groups())
+    return (prompt + 1) * (sample + 1) - 1
 
 
 def forks_sequences() -> bool:

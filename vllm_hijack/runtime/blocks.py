@@ -109,6 +109,17 @@ def allocate_block_id(original: Any, self: Any) -> int:
     return block_id
 
 
+def forget_computed(manager: Any, sequence: Any) -> None:
+    """The step that was to fill this sequence's blocks has failed, so they are no cached prefix."""
+    if not getattr(manager, "enable_caching", False):
+        return
+    if hasattr(manager, "block_allocator"):
+        _filled_on_device(manager).difference_update(manager.get_block_table(sequence))
+    else:
+        for block in manager.block_tables[sequence.seq_id]:
+            block.computed = False
+
+
 def _filled_on_device(manager: Any) -> set[int]:
     from vllm.utils import Device
 

@@ -34,6 +34,8 @@ def abort_request(original: Any, self: Any, request_id: str | Iterable[str]) -> 
 def maybe_assemble_group(original: Any, self: Any, seq_group: Any) -> Any:
     """A stream goes on until its last sample ends. In vLLM it follows the first one alone."""
     whole = self.assembled_seq_group
+    if seq_group.first_seq.get_output_len():  # and so its prompt has been scored to the end
+        whole.prompt_logprobs = seq_group.prompt_logprobs
     if not self.streaming:
         return original(self, seq_group)
     running = [sequence for sequence in whole.seqs if not sequence.is_finished()]

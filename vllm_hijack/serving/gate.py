@@ -10,9 +10,12 @@ from pydantic import ValidationError
 from starlette.middleware import Middleware
 from starlette.responses import JSONResponse
 
+from vllm_hijack import layer
+from vllm_hijack.checkpoint import setting
 from vllm_hijack.core import settings
 from vllm_hijack.core.errors import UnsupportedError
-from vllm_hijack.serving import body, fields
+from vllm_hijack.core.facts import facts_of
+from vllm_hijack.serving import aside, body, fields, prompts, templates, weight
 from vllm_hijack.serving.api_key import route_paths
 
 from vllm.entrypoints.openai import protocol
@@ -58,21 +61,33 @@ class Gate:
         if raw is None:
             limit = f"The request is larger than {body.MAX_BYTES >> 20} MiB. Send less at a time."
             return await refusal(limit, 413)(scope, receive, send)
+        await _where(len(raw) > weight.LIGHT_BYTES, self._admit, scope, receive, send, raw, route)
+
+    async def _admit(self, scope: Any, receive: Any, send: Any, raw: bytes, route: str) -> None:
+        model = scope["app"].state.openai_serving_chat.model_config
         try:
             request = await _prepare(body.parse(raw), route, scope["app"].state)
+            valid = _validated(request, route)
             own_id = self._claim(request)
         except UnsupportedError as error:
             return await refusal(str(error))(scope, receive, send)
+        heavy = valid is not None and weight.is_heavy(valid, model.is_multimodal_model)
+        limits = facts_of(model).limits
+        # Twice a batch, so that the engine has more at hand when some end.
+        at_once = limits and max(2 * limits.max_num_seqs // max(getattr(valid, "n", 1) or 1, 1), 2)
+        try:
+            with setting(prompts.AT_ONCE, at_once), setting(templates.BROUGHT, _templated(request)):
+                await _where(heavy, self._pass_on, scope, receive, send, request)
+        finally:
+            self._open_ids -= own_id
 
+    async def _pass_on(self, scope: Any, receive: Any, send: Any, request: fields.Body) -> None:
         waiting = [{"type": "http.request", "body": json.dumps(request).encode()}]
 
         async def replay() -> Any:
             return waiting.pop() if waiting else await receive()
 
-        try:
-            await self._app(scope, replay, send)
-        finally:
-            self._open_ids -= own_id
+        await self._app(scope, replay, send)
 
     def _claim(self, request: fields.Body) -> set[str]:
         """Where a client may name its request, two of one name would get each other's replies."""
@@ -81,6 +96,18 @@ class Gate:
             raise UnsupportedError("A request with this request_id is running. Choose another.")
         self._open_ids |= own_id
         return own_id
+
+
+async def _where(heavy: bool, step: Any, scope: Any, receive: Any, send: Any, *args: Any) -> None:
+    if heavy and layer.on("serving.aside") and not aside.is_aside():
+        return await aside.run(lambda *connection: step(scope, *connection, *args), receive, send)
+    await step(scope, receive, send, *args)
+
+
+def _templated(request: fields.Body) -> bool:
+    variables = request.get("chat_template_kwargs")
+    inner = isinstance(variables, dict) and variables.get("chat_template")
+    return bool(request.get("chat_template") or inner)
 
 
 async def _read(scope: dict[str, Any], receive: Any) -> bytes | None:
@@ -112,18 +139,23 @@ async def _prepare(request: Any, route: str, state: Any) -> fields.Body:
                 k: v for k, v in _defaults(chat.model_config).items() if request.get(k) is None
             }
             request.update(unset)
-        try:
-            kind.model_validate(dict(request))
-        except ValidationError as error:
-            problems = [f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()[:8]]
-            raise UnsupportedError("; ".join(p.lstrip(": ")[:300] for p in problems)) from None
-        except (AttributeError, LookupError, TypeError) as error:
-            # vLLM's validators read some fields before their types are checked.
-            raise UnsupportedError(
-                "tools, tool_choice, logprobs, top_logprobs or prompt_logprobs has the wrong type "
-                f"or shape: {type(error).__name__}: {error}"
-            ) from None
     return request
+
+
+def _validated(request: fields.Body, route: str) -> Any:
+    """vLLM's object for a chat or completion request. None for the other routes."""
+    try:
+        return _GENERATING[route].model_validate(dict(request)) if route in _GENERATING else None
+    except ValidationError as error:
+        found = error.errors(include_url=False, include_context=False, include_input=False)
+        problems = [f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in found[:8]]
+        raise UnsupportedError("; ".join(p.lstrip(": ")[:300] for p in problems)) from None
+    except (AttributeError, LookupError, TypeError) as error:
+        # vLLM's validators read some fields before their types are checked.
+        raise UnsupportedError(
+            "tools, tool_choice, logprobs, top_logprobs or prompt_logprobs has the wrong type "
+            f"or shape: {type(error).__name__}: {error}"
+        ) from None
 
 
 @cache

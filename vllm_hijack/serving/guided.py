@@ -1,28 +1,22 @@
-"""Compile guides in a process of their own, which can be stopped when one takes too long.
-
-In the server's process a compile can't be stopped, and starves every other request of the GIL.
-"""
+"""Compile the guided decoding that a request asks for, in another process."""
 
 from __future__ import annotations
 
 import asyncio
-import subprocess
-import sys
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
-from multiprocessing import Pipe
+import inspect
+import os
 from typing import Any, NamedTuple
 
 import cloudpickle
 
+from vllm_hijack.compat.requests import guide_arguments
 from vllm_hijack.core.errors import UnsupportedError
-from vllm_hijack.core.settings import GUIDE_SECONDS, number
 from vllm_hijack.serving import body, drift
+from vllm_hijack.serving.helper import KEPT, START_SECONDS, Helper
+from vllm_hijack.serving.masks import Compiled
 
 _GUIDES = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")
-# Starting the process, importing the backend and indexing a tokenizer don't count as compiling.
-_START_SECONDS = 600
+_COMPILER = Helper("compile")
 
 
 class Guide(NamedTuple):
@@ -32,21 +26,6 @@ class Guide(NamedTuple):
     grammar: bool
     #: What vLLM's builder takes before the tokenizer.
     arguments: tuple[Any, ...]
-
-
-class Compiled:
-    """A logits processor, pickled. Only the engine loads it, and with it the backend."""
-
-    def __init__(self, backend: str, grammar: bool, pickled: bytes) -> None:
-        self.backend, self.grammar, self.pickled = backend, grammar, pickled
-
-    @cached_property
-    def _processor(self) -> Any:
-        drift.prepare(self.backend, self.grammar)
-        return cloudpickle.loads(self.pickled)
-
-    def __call__(self, output: Sequence[int], logits: Any) -> Any:
-        return self._processor(output, logits)
 
 
 def guide_of(request: Any) -> str | None:
@@ -75,7 +54,7 @@ async def from_request(backend: str, request: Any, tokenizer: Any) -> Compiled |
     # Messages hold pydantic's lazy iterators, which can't be pickled, and no guide needs them.
     request = request.model_copy(update={"messages": [], "prompt": ""})
     guide = Guide(field, backend, bool(request.guided_grammar), (backend, request))
-    return await COMPILER.compile(guide, tokenizer)
+    return await _compile(guide, tokenizer)
 
 
 async def from_params(params: Any, tokenizer: Any) -> Compiled | None:
@@ -85,7 +64,7 @@ async def from_params(params: Any, tokenizer: Any) -> Compiled | None:
         return None
     field = asked[0] if asked else "response_format"
     guide = Guide(field, params.backend, bool(params.grammar), (params,))
-    return await COMPILER.compile(guide, tokenizer)
+    return await _compile(guide, tokenizer)
 
 
 async def settle(request: Any, engine: Any) -> None:
@@ -106,48 +85,26 @@ async def settle(request: Any, engine: Any) -> None:
         await from_params(params, await engine.get_tokenizer(None))
 
 
-class Compiler:
-    """One child process, started at the first guide and again after it was stopped."""
+async def _compile(guide: Guide, tokenizer: Any) -> Compiled:
+    def run() -> bytes:
+        _COMPILER.keep(guide.field, "tokenizer", tokenizer)
+        _COMPILER.call(guide.field, _warm_up, guide.backend, guide.grammar, seconds=START_SECONDS)
+        return _COMPILER.call(guide.field, _build, guide.arguments)
 
-    def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "guide-compiler")
-        self._child: subprocess.Popen[bytes] | None = None
-        self._tokenizer: Any = None
-
-    async def compile(self, guide: Guide, tokenizer: Any) -> Compiled:
-        return await asyncio.wrap_future(self._thread.submit(self._compile, guide, tokenizer))
-
-    def _compile(self, guide: Guide, tokenizer: Any) -> Compiled:
-        seconds = number(GUIDE_SECONDS, "seconds") or 120
-        if self._child is None or self._child.poll() is not None:
-            self._start()
-        new = None if tokenizer is self._tokenizer else tokenizer
-        self._pipe.send_bytes(cloudpickle.dumps((guide, new)))
-        self._tokenizer = tokenizer
-        self._receive(guide.field, _START_SECONDS)
-        return Compiled(guide.backend, guide.grammar, self._receive(guide.field, seconds))
-
-    def _start(self) -> None:
-        self._pipe, theirs = Pipe()
-        with theirs:
-            command = [sys.executable, "-m", f"{__package__}.compiler", str(theirs.fileno())]
-            self._child = subprocess.Popen(command, pass_fds=[theirs.fileno()])
-        self._tokenizer = None
-
-    def _receive(self, field: str, seconds: float) -> bytes:
-        assert self._child is not None
-        try:
-            if self._pipe.poll(seconds):
-                answer = self._pipe.recv()
-                if isinstance(answer, bytes):
-                    return answer
-                raise UnsupportedError(f"{field} can't be compiled: {answer}")
-            cause = f"took over {seconds:g} s to compile ({GUIDE_SECONDS})"
-        except (EOFError, OSError):
-            cause = "ended the process that compiled it"
-        self._child.kill()
-        self._child.wait()
-        raise UnsupportedError(f"{field} {cause}. Simplify it.")
+    pickled = await asyncio.wrap_future(_COMPILER.thread.submit(run))
+    return Compiled(guide.field, guide.backend, guide.grammar, pickled)
 
 
-COMPILER = Compiler()
+def _warm_up(backend: str, grammar: bool) -> None:
+    """The first guide also compiles the backend's kernels, and indexes the tokenizer."""
+    drift.prepare(backend, grammar)
+    if KEPT.get(backend) is not KEPT["tokenizer"]:
+        _build(guide_arguments(backend, f"{os.getpid()}"))  # unlikely to be in the cache on disk
+        KEPT[backend] = KEPT["tokenizer"]
+
+
+def _build(arguments: tuple[Any, ...]) -> bytes:
+    from vllm.model_executor import guided_decoding
+
+    stock = inspect.unwrap(guided_decoding.get_guided_decoding_logits_processor)
+    return cloudpickle.dumps(asyncio.run(stock(*arguments, KEPT["tokenizer"])))

@@ -1,0 +1,1 @@
+"""Inside the engine, what keeps one request from changing, ending or delaying another."""

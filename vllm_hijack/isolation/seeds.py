@@ -1,0 +1,52 @@
+"""Give a seeded request the random numbers that it gets when it runs alone."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from vllm_hijack.compat.requests import sequences_of
+
+# More rows of noise than a step of like requests draws with vLLM's default `max_num_seqs`.
+_MOST_ROWS = 512
+
+
+def prepare_groups(
+    original: Any,
+    seq_group_metadata_list: list[Any],
+    seq_lens: Any,
+    query_lens: Any,
+    device: Any,
+    generators: dict[str, Any] | None = None,
+    cache: Any = None,
+) -> Any:
+    """vLLM seeds a generator at every prefill, even at one that recomputes a preempted request."""
+    known = generators or {}
+    resumed = {
+        index: known[group.request_id]
+        for index, group in enumerate(seq_group_metadata_list)
+        if group.is_prompt and group.request_id in known
+        if any(data.get_output_len() for data in group.seq_data.values())
+    }
+    prepared = original(seq_group_metadata_list, seq_lens, query_lens, device, generators, cache)
+    for index, generator in resumed.items():
+        known[seq_group_metadata_list[index].request_id] = prepared[0][index].generator = generator
+    return prepared
+
+
+def multinomial(original: Any, probs: Any, num_samples: int, seq_groups: Any = None) -> Any:
+    """vLLM draws the largest `n` of the step for every row, and counts rows that don't sample."""
+    import torch
+
+    if seq_groups is None:
+        if num_samples > 1 and len(probs) * num_samples > _MOST_ROWS:
+            return torch.multinomial(probs.nan_to_num(1), num_samples, replacement=True)
+        return original(probs, num_samples)
+    sampling = [group for group in seq_groups if group.do_sample]
+    if num_samples == 1:
+        return original(probs, 1, sampling)
+    tokens = torch.zeros(len(probs), num_samples, dtype=torch.long, device=probs.device)
+    sizes = [len(group.seq_ids) for group in sampling]
+    for group, rows, drawn in zip(sampling, probs.split(sizes), tokens.split(sizes)):
+        own = sequences_of(group.sampling_params) if group.is_prompt else 1
+        drawn[:, :own] = original(rows, own, [group])
+    return tokens

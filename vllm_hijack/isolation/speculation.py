@@ -1,0 +1,46 @@
+"""Speculate only where the answer stays the request's own."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+def should_disable(original: Any, self: Any, execute_model_req: Any) -> bool:
+    """Mark the requests that take one token a step. Returns whether the whole step does."""
+    groups = execute_model_req.seq_group_metadata_list
+    room = self.scorer_worker.model_config.max_model_len - execute_model_req.num_lookahead_slots
+    apart = [group for group in groups if _goes_token_by_token(group, room)]
+    for group in apart:
+        group.num_speculative_tokens = 0
+    return len(apart) == len(groups) or original(self, execute_model_req)
+
+
+def _goes_token_by_token(group: Any, room: int) -> bool:
+    params = group.sampling_params
+    # A seed's numbers would be spent differently as drafts fall, which preemption changes.
+    seeded = params.seed is not None and params.temperature > 0
+    # A processor may keep state, and would be shown tokens that are then rejected.
+    processed = bool(params.logits_processors)
+    return seeded or processed or any(data.get_len() > room for data in group.seq_data.values())
+
+
+def verify_tokens(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    """No draft is of a seeded request now, and one seed would spoil the other rows' noise."""
+    generators, self.generators = self.generators, None
+    try:
+        return original(self, *args, **kwargs)
+    finally:
+        self.generators = generators
+
+
+def target_group(
+    original: Any,
+    seq_group_metadata: Any,
+    seq_id: int,
+    target_seq_id: int,
+    token_ids: list[int],
+    sampling_params: Any,
+) -> Any:
+    """vLLM scores a sampled request's drafts at temperature 1, with no top-k or penalty."""
+    own = seq_group_metadata.sampling_params
+    return original(seq_group_metadata, seq_id, target_seq_id, token_ids, own)

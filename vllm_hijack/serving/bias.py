@@ -1,0 +1,29 @@
+"""`logit_bias` as one addition. vLLM's takes a tensor operation for each entry, at every token."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+
+class Bias:
+    def __init__(self, bias: dict[int, float]) -> None:
+        self._ids = np.fromiter(bias, np.int64)
+        self._values = np.fromiter(bias.values(), np.float32)
+
+    def __call__(self, output: Sequence[int], logits: Any) -> Any:
+        import torch
+
+        ids, values = (torch.from_numpy(a).to(logits.device) for a in (self._ids, self._values))
+        logits[ids] = (logits[ids] + values).to(logits.dtype)
+        return logits
+
+
+def processors(original: Any, logit_bias: Any, allowed_token_ids: Any, tokenizer: Any) -> list[Any]:
+    # vLLM asks the tokenizer for its size once for each entry.
+    made = original(logit_bias, allowed_token_ids, SimpleNamespace(vocab_size=tokenizer.vocab_size))
+    return [Bias(*p.args) if isinstance(p, partial) else p for p in made]

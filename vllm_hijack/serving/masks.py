@@ -1,0 +1,111 @@
+"""Follow a compiled guide in another process, which says at each step what tokens it allows.
+
+A grammar compiles a regular expression at nearly every token, and loading a schema takes seconds.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Collection, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from vllm_hijack.serving import drift
+from vllm_hijack.serving.helper import KEPT, START_SECONDS, Helper
+
+Tokens = tuple[int, ...]
+# By whether the guide is a grammar, so that those can't delay the quick ones.
+_HELPERS = {False: Helper("follow"), True: Helper("follow")}
+_KEYS = itertools.count()
+
+
+class Compiled:
+    """A logits processor of vLLM's, pickled. Loading it imports the backend."""
+
+    def __init__(self, field: str, backend: str, grammar: bool, pickled: bytes) -> None:
+        self.field, self.backend, self.grammar, self.pickled = field, backend, grammar, pickled
+        self._after: dict[Tokens, Any] = {}
+
+    def followed(self, width: int) -> Followed:
+        return Followed(self, width)
+
+    def load(self) -> Any:
+        drift.prepare(self.backend, self.grammar)
+        return cloudpickle.loads(self.pickled)
+
+    @cached_property
+    def _shared(self) -> Any:
+        return self.load()
+
+    def __call__(self, output: Sequence[int], logits: Any) -> Any:
+        """A processor must have seen every shorter output, and a grammar's no other."""
+        tokens = tuple(output)
+        processor = self._after.pop(tokens[:-1], None) if tokens else None
+        if processor is None:
+            processor = self.load() if self.grammar else self._shared
+            for length in range(len(tokens)):
+                processor(tokens[:length], logits.clone())
+        self._after[tokens] = processor
+        return processor(tokens, logits)
+
+
+class Followed:
+    """One request's logits processor. It applies the masks that were ordered for the step."""
+
+    def __init__(self, guide: Compiled, width: int) -> None:
+        self._guide, self._width, self._key = guide, width, next(_KEYS)
+        self.masks: dict[Tokens, Future[bytes]] = {}
+        weakref.finalize(self, _forget, _HELPERS[guide.grammar], self._key).atexit = False
+
+    def order(self, outputs: Collection[Tokens]) -> list[Future[bytes]]:
+        submit = _HELPERS[self._guide.grammar].thread.submit
+        new = {tokens: submit(self._make, tokens) for tokens in {*outputs} - {*self.masks}}
+        self.masks = {tokens: new.get(tokens) or self.masks[tokens] for tokens in outputs}
+        return list(new.values())
+
+    def _make(self, tokens: Tokens) -> bytes:
+        helper, field = _HELPERS[self._guide.grammar], self._guide.field
+        helper.keep(field, self._key, self._guide)
+        if not tokens:
+            helper.call(field, _prepare, self._key, seconds=START_SECONDS)
+        return helper.call(field, _mask, self._key, tokens, self._width)
+
+    def __call__(self, output: Sequence[int], logits: Any) -> Any:
+        import torch
+
+        if (tokens := tuple(output)) not in self.masks:
+            self.order([tokens])
+        bits = np.frombuffer(self.masks[tokens].result(), np.uint8)
+        allowed = torch.from_numpy(np.unpackbits(bits, count=len(logits)))
+        return logits.masked_fill_(allowed.to(logits.device) == 0, -torch.inf)
+
+    def __getstate__(self) -> dict[Tokens, bytes]:
+        """A pipeline's last stage needs only this step's masks."""
+        return {tokens: m.result() for tokens, m in self.masks.items() if not m.exception()}
+
+    def __setstate__(self, masks: dict[Tokens, bytes]) -> None:
+        self.masks = {tokens: Future() for tokens in masks}
+        for tokens, mask in masks.items():
+            self.masks[tokens].set_result(mask)
+
+
+def _forget(helper: Helper, key: int) -> None:
+    with suppress(RuntimeError):  # at exit
+        helper.thread.submit(helper.drop, key)
+
+
+def _prepare(key: int) -> None:
+    drift.prepare(KEPT[key].backend, KEPT[key].grammar)
+
+
+def _mask(key: int, tokens: Tokens, width: int) -> bytes:
+    import torch
+
+    torch.set_num_threads(1)
+    return np.packbits(KEPT[key](tokens, torch.zeros(width)).isfinite().numpy()).tobytes()

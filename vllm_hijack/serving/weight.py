@@ -1,0 +1,54 @@
+"""What a valid request will cost the server's front end."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from vllm_hijack.core.errors import UnsupportedError
+
+#: A larger body takes over some hundredths of a second to parse and tokenize.
+LIGHT_BYTES = 1 << 16
+_LIGHT_SEQUENCES = 8
+MAX_LOGPROBS = 1 << 21
+
+
+def is_heavy(request: Any, multimodal: bool) -> bool:
+    """Whether a small body asks for much work. Even a small image may unpack to a vast one."""
+    prompts = getattr(request, "prompt", "")
+    count = len(prompts) if isinstance(prompts, list) and prompts and _is_prompt(prompts[0]) else 1
+    scored = request.echo or request.prompt_logprobs is not None
+    return bool(
+        count * (request.n or 1) > _LIGHT_SEQUENCES
+        or scored
+        or (_alternatives(request) is not None and not request.stream)
+        or getattr(request, "chat_template", None)
+        or getattr(request, "chat_template_kwargs", None)
+        or multimodal
+    )
+
+
+def check_reply(request: Any, prompts: list[int]) -> None:
+    """Refuse a reply that is too large to write in one piece. `prompts` are their lengths."""
+    per_token, per_prompt_token = _alternatives(request), request.prompt_logprobs
+    if per_prompt_token is None and request.echo and hasattr(request, "prompt"):
+        per_prompt_token = per_token
+    # A stream is written a step at a time, and a reply without `max_tokens` is usually short.
+    read = max(prompts) if request.stream else sum(prompts)
+    written = 0 if request.stream else (request.max_tokens or 0) * len(prompts)
+    parts = ((read, per_prompt_token), (written, per_token))
+    count = (request.n or 1) * sum(n * (more + 1) for n, more in parts if more is not None)
+    if count > MAX_LOGPROBS:
+        raise UnsupportedError(
+            f"The reply could hold {count} log-probabilities, and the most is {MAX_LOGPROBS}. "
+            "Lower logprobs, max_tokens or n, send fewer prompts, or stream it."
+        )
+
+
+def _is_prompt(item: Any) -> bool:
+    return not isinstance(item, int)
+
+
+def _alternatives(request: Any) -> int | None:
+    if hasattr(request, "top_logprobs"):
+        return (request.top_logprobs or 0) if request.logprobs else None
+    return request.logprobs
