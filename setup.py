@@ -79,6 +79,7 @@ setup(
         "bench": ["llama-cpp-python", "matplotlib"],
         "dev": [
             "build",
+            "httpx",
             "hypothesis",
             "hypothesis-jsonschema",
             "import-linter",

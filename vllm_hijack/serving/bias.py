@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from functools import partial
 from types import SimpleNamespace
@@ -26,4 +27,5 @@ class Bias:
 def processors(original: Any, logit_bias: Any, allowed_token_ids: Any, tokenizer: Any) -> list[Any]:
     # vLLM asks the tokenizer for its size once for each entry.
     made = original(logit_bias, allowed_token_ids, SimpleNamespace(vocab_size=tokenizer.vocab_size))
-    return [Bias(*p.args) if isinstance(p, partial) else p for p in made]
+    # It caches the other kind, which keeps a mask as wide as the first engine's logits.
+    return [Bias(*p.args) if isinstance(p, partial) else copy.copy(p) for p in made]

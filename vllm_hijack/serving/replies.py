@@ -129,7 +129,7 @@ async def once_accepted(original: Any, self: Any, request: Any, raw_request: Any
 
     reply = await original(self, request, raw_request)
     plain = self._is_model_supported(request.model) and not self.model_config.is_multimodal_model
-    if plain or not inspect.isasyncgen(reply):
+    if plain or not isinstance(reply, AsyncGenerator):
         return reply
     first = await reply.__anext__()
     if first.startswith('data: {"error"'):
