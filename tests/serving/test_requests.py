@@ -3,16 +3,21 @@
 import asyncio
 import http.client
 import json
+import os
 import re
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import openai
 import pydantic
 import pytest
+import requests
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from hypothesis_jsonschema import from_schema
 
+from support.cluster import wait_until
 from support.releases import only_since, since
 from support.server import KEY, VOCABULARY, serving
 from vllm_hijack.serving.tool_calls import first_only_streamed
@@ -157,6 +162,32 @@ def test_guides(server, backend):
     assert server.complete(guided_decoding_backend=backend, guided_regex="(a").status_code == 400
 
 
+def test_each_sample_follows_a_grammar_by_itself(server):
+    grammar = {"guided_grammar": 'start: "(" ("y" | "z") ")"', "temperature": 1, "seed": 1}
+    choices = server.complete(**grammar, n=6, max_tokens=10).json()["choices"]
+    assert {choice["text"] for choice in choices} == {"(y)", "(z)"}
+
+
+def test_settings_that_leave_no_token_fail_by_name(server):
+    reply = server.complete(allowed_token_ids=[7], stop_token_ids=[7], min_tokens=2)
+    assert "leave no token" in reply.json()["message"]
+
+
+def test_punctuation_within_text_counts_towards_no_limit(server):
+    assert server.complete(user='\\"[,' * 2**22).status_code == 200
+
+
+def test_a_client_that_leaves_a_heavy_request_frees_the_engine(server):
+    body = {"model": "m", "prompt": ["a"] * 5000, "max_tokens": 500, "ignore_eos": True}
+    for stream in (False, True):
+        before = server.log.read_text().count("Aborted request")
+        with suppress(requests.Timeout):
+            server.post(
+                "/v1/completions", {**body, "stream": stream}, stream=True, timeout=1
+            ).close()
+        wait_until(lambda: server.log.read_text().count("Aborted request") > before)  # noqa: B023
+
+
 def test_a_grammar_and_the_bound_on_the_cache(server):
     reply = server.complete(guided_grammar='start: "x" ("y" | "z")', max_tokens=10)
     assert reply.json()["choices"][0]["text"] in ("xy", "xz")
@@ -180,6 +211,11 @@ def nested(depth):
         ({"prompt": "a " * 2**20}, "1048576 characters"),
         ({"prompt": ["a"] * 16385}, "16384 entries"),
         ({"stop": ["a"] * 1025}, "1024 entries"),
+        ({"stop": "a" * 65537}, "65536 characters"),
+        ({"stop_token_ids": [5] * 1025}, "1024 entries"),
+        ({"prompt": [5] * 20000 + ["a"]}, "prompt mixes"),
+        ({"prompt": [5] * 2**22}, "4194304 values"),
+        ({"metadata": [[]] * 2**18}, "262144 arrays"),
         ({"prompt": [2**70]}, "token id"),
         ({"stop_token_ids": [10**6], "min_tokens": 2}, "stop_token_ids"),
         ({"temperature": 1e300}, "temperature"),
@@ -253,41 +289,63 @@ def test_an_oversized_body_is_refused_before_it_is_read(server):
 
 
 SMALL = st.integers(-2, 12)
-ANYTHING = st.recursive(
-    st.none()
-    | st.booleans()
-    | SMALL
-    | st.integers()
-    | st.floats(-1e40, 1e40)
-    | st.text(max_size=4),
-    lambda inner: (
-        st.lists(inner, max_size=2) | st.dictionaries(st.text("12a", max_size=2), inner, max_size=2)
-    ),
-    max_leaves=3,
-)
+ANYTHING = from_schema({}).filter(lambda value: len(str(value)) < 200)
+#: Values that the schema allows and rarely gives, since they are the ones that get past validation.
 PLAUSIBLE = {
-    **dict.fromkeys(["n", "best_of", "top_k", "min_tokens", "max_tokens", "seed"], SMALL),
-    **dict.fromkeys(
-        ["logprobs", "prompt_logprobs", "top_logprobs", "truncate_prompt_tokens"], SMALL
-    ),
-    **dict.fromkeys(["temperature", "top_p", "min_p", "repetition_penalty"], st.floats(0, 2)),
-    **dict.fromkeys(["presence_penalty", "frequency_penalty", "length_penalty"], st.floats(-2, 2)),
-    **dict.fromkeys(["stream", "echo", "ignore_eos", "use_beam_search"], st.booleans()),
-    **dict.fromkeys(["prompt", "stop_token_ids", "allowed_token_ids"], st.lists(SMALL, max_size=3)),
-    **dict.fromkeys(["stop", "messages", "tools", "tool_choice", "stream_options"], ANYTHING),
-    "logit_bias": st.dictionaries(SMALL.map(str), st.floats(-200, 200), max_size=2),
+    "integer": SMALL,
+    "number": st.floats(-2, 2) | st.floats(0, 1),
+    "array": st.lists(SMALL, max_size=3),
+    "object": st.dictionaries(SMALL.map(str), st.floats(-200, 200), max_size=2),
 }
-FIELD = st.sampled_from(sorted(PLAUSIBLE)).flatmap(
-    lambda name: st.tuples(st.just(name), st.one_of(*[PLAUSIBLE[name]] * 2, ANYTHING))
-)
+VALID = {"model": "m", "prompt": "Hi", "messages": HELLO, "input": "Hi", "tokens": [5]}
 
 
-@settings(max_examples=400)
-@given(st.lists(FIELD, max_size=4).map(dict), st.booleans())
-def test_no_request_gets_a_5xx(server, fields, as_chat):
-    fields = {**fields, "max_tokens": fields.get("max_tokens") or 3}
-    reply = server.chat(**fields) if as_chat else server.complete(**{"temperature": 1, **fields})
-    assert reply.status_code in (200, 400), server.log.read_text()[-1500:]
+def inlined(schema, named):
+    if isinstance(schema, list):
+        return [inlined(part, named) for part in schema]
+    if not isinstance(schema, dict):
+        return schema
+    if "$ref" in schema:
+        return inlined(named[schema["$ref"].rpartition("/")[2]], named)
+    return {key: inlined(part, named) for key, part in schema.items() if key != "format"}
+
+
+def bodies_of(schema):
+    """A valid body, with a few of its fields as the schema allows them, or as anything else."""
+
+    def values(field):
+        kinds = {part.get("type") for part in field.get("anyOf", [field])}
+        plausible = [own for kind, own in PLAUSIBLE.items() if kind in kinds]
+        return st.one_of(*plausible * 3, st.deferred(lambda: from_schema(field)), ANYTHING)
+
+    fields = {name: values(field) for name, field in schema["properties"].items()}
+    field = st.sampled_from(sorted(fields)).flatmap(lambda n: st.tuples(st.just(n), fields[n]))
+    base = {name: VALID[name] for name in schema["required"]}
+    base.update({"max_tokens": 3} if "max_tokens" in fields else {})
+    return st.lists(field, max_size=4).map(lambda changes: {**base, **dict(changes)})
+
+
+@pytest.fixture(scope="module")
+def requests_of_the_schema(server):
+    described = server.get("/openapi.json").json()
+    found = []
+    for route, methods in described["paths"].items():
+        if body := methods.get("post", {}).get("requestBody"):
+            schema = body["content"]["application/json"]["schema"]
+            schema = inlined(schema, described["components"]["schemas"])
+            for own in schema.get("anyOf", [schema]):
+                weight = 1 + len(own["properties"]) // 10
+                found += [st.tuples(st.just(route), bodies_of(own))] * weight
+    assert len(found) > 10
+    return st.sampled_from(found).flatmap(lambda strategy: strategy)
+
+
+@settings(max_examples=int(os.environ.get("TEST_EXAMPLES", "400")))
+@given(data=st.data())
+def test_no_body_that_the_schema_suggests_gets_a_5xx(server, requests_of_the_schema, data):
+    route, body = data.draw(requests_of_the_schema)
+    reply = server.post(route, body)
+    assert reply.status_code in (200, 400, 404), server.log.read_text()[-2500:]
     if reply.text.startswith("data:"):
         assert reply.text.rstrip().endswith("[DONE]")
 

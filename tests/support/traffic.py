@@ -107,7 +107,9 @@ def request(chance, *, adapters=(), images=False, forks=True, guides=False):
         prompts = [make(chance, length) for _ in range(chance.choice([1, 1, 1, 2, 5]))]
         body["prompt"] = prompts if len(prompts) > 1 else prompts[0]
         maybe(0.4, logprobs=[0, 1, 5])
-        maybe(0.1 * ("guided" not in str(body)), allowed_token_ids=[[5, 6, 2], list(range(40, 140))])
+        maybe(
+            0.1 * ("guided" not in str(body)), allowed_token_ids=[[5, 6, 2], list(range(40, 140))]
+        )
         if maybe(0.3, echo=[True]) and maybe(0.2, max_tokens=[0]):
             body.pop("min_tokens", None)
     maybe(0.15, prompt_logprobs=[0, 3])

@@ -89,8 +89,9 @@ def _retry(worker: Any, step: Any, error: Exception) -> tuple[list[Any], dict[st
 
     try:
         run([_plainest_request()])
-    except Exception:
-        raise error from None  # the engine itself is broken, and must be seen to be
+    except Exception as also:
+        logger.error("Even a request of one token fails, with %r, so the engine is broken", also)
+        raise error from None
     logger.warning("A step failed with %r, so its requests run in parts", error)
     return in_halves(step.seq_group_metadata_list), failed
 

@@ -55,12 +55,13 @@ class Helper:
         child.wait()
         raise UnsupportedError(f"{field} {cause}. Simplify it.")
 
-    def keep(self, field: str, key: Any, value: Any) -> None:
-        """Make the child's `KEPT[key]` a copy of `value`, unless it is one already."""
+    def keep(self, field: str, key: Any, value: Any) -> bool:
+        """Make the child's `KEPT[key]` a copy of `value`. Returns false if it is one already."""
         self._running()
-        if self._sent.get(key) is not value:
+        if is_new := self._sent.get(key) is not value:
             self.call(field, _keep, key, value, seconds=START_SECONDS)
             self._sent[key] = value
+        return is_new
 
     def drop(self, key: Any) -> None:
         if self._sent.pop(key, None) is not None:

@@ -10,7 +10,6 @@ import weakref
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from functools import cached_property
 from typing import Any
 
 import cloudpickle
@@ -30,25 +29,25 @@ class Compiled:
 
     def __init__(self, field: str, backend: str, grammar: bool, pickled: bytes) -> None:
         self.field, self.backend, self.grammar, self.pickled = field, backend, grammar, pickled
+        #: By output, the processor that last saw it. And one that can begin another output.
         self._after: dict[Tokens, Any] = {}
+        self._unused: Any = None
 
     def followed(self, width: int) -> Followed:
         return Followed(self, width)
 
-    def load(self) -> Any:
-        drift.prepare(self.backend, self.grammar)
-        return cloudpickle.loads(self.pickled)
-
-    @cached_property
-    def _shared(self) -> Any:
-        return self.load()
+    def warm_up(self) -> None:
+        if self._unused is None:
+            drift.prepare(self.backend, self.grammar)
+            self._unused = cloudpickle.loads(self.pickled)
 
     def __call__(self, output: Sequence[int], logits: Any) -> Any:
         """A processor must have seen every shorter output, and a grammar's no other."""
         tokens = tuple(output)
         processor = self._after.pop(tokens[:-1], None) if tokens else None
         if processor is None:
-            processor = self.load() if self.grammar else self._shared
+            self.warm_up()
+            processor, self._unused = self._unused, None if self.grammar else self._unused
             for length in range(len(tokens)):
                 processor(tokens[:length], logits.clone())
         self._after[tokens] = processor
@@ -71,9 +70,8 @@ class Followed:
 
     def _make(self, tokens: Tokens) -> bytes:
         helper, field = _HELPERS[self._guide.grammar], self._guide.field
-        helper.keep(field, self._key, self._guide)
-        if not tokens:
-            helper.call(field, _prepare, self._key, seconds=START_SECONDS)
+        if helper.keep(field, self._key, self._guide):
+            helper.call(field, _load, self._key, seconds=START_SECONDS)
         return helper.call(field, _mask, self._key, tokens, self._width)
 
     def __call__(self, output: Sequence[int], logits: Any) -> Any:
@@ -100,12 +98,15 @@ def _forget(helper: Helper, key: int) -> None:
         helper.thread.submit(helper.drop, key)
 
 
-def _prepare(key: int) -> None:
-    drift.prepare(KEPT[key].backend, KEPT[key].grammar)
+def _load(key: int) -> None:
+    """Loading imports much, and takes no longer than the compiling that was allowed."""
+    import torch
+
+    torch.set_num_threads(1)
+    KEPT[key].warm_up()
 
 
 def _mask(key: int, tokens: Tokens, width: int) -> bytes:
     import torch
 
-    torch.set_num_threads(1)
     return np.packbits(KEPT[key](tokens, torch.zeros(width)).isfinite().numpy()).tobytes()

@@ -147,7 +147,8 @@ def run_layer(
 
     `home` is the module that defines a native class's attention and MLP.
     """
-    if type(metadata) is not CpuMetadata or cache is None or cache.dim() != 5:
+    paged = type(metadata) is CpuMetadata and metadata.block_tables
+    if not paged or cache is None or cache.dim() != 5:
         return None
     key = cache.data_ptr(), cache.shape, cache.dtype
     native = _native(layer, x, key, lambda: decoder.Layer(_parts(layer, home), cache))

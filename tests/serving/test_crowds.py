@@ -1,0 +1,209 @@
+"""Through vLLM's whole app: answers don't depend on the crowd, and no request holds the others.
+
+Nothing here is timed. The checks look at what ends first, and at where work is done.
+"""
+
+import asyncio
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+from support import differential, traffic
+from support.differential import ask
+from support.engines import attempt, make_llm, outcome, sampling
+from support.process import fresh
+from support.skipping import assert_needed, with_and_without
+
+#: By kind of model, the modes that CI compares. `scripts/differential` has them all.
+QUICK = {
+    "text": ["preemption", "everything", "everything with swap"],
+    "drafted": ["n-grams and preemption"],
+    "adapted": ["adapters and preemption"],
+    "vision": ["images"],
+}
+SMALL = {"model": "m", "prompt": "Hello", "max_tokens": 4, "temperature": 0, "ignore_eos": True}
+HELLO = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+
+
+def served(check, kind="text"):
+    async def run(models):
+        async with differential.in_process(*differential.options_of(models, kind)) as client:
+            await check(client)
+
+    return lambda models: asyncio.run(run(models))
+
+
+async def streams_add_up(client):
+    sampled = {"n": 3, "temperature": 1, "seed": 1, "stop": "e", "max_tokens": 12}
+    for fields in (
+        {"echo": True, "logprobs": 1},
+        {"echo": True, "prompt": [[5, 6], [7]], **sampled},
+        {"echo": True, "logprobs": 2, "top_k": 2, "temperature": 1, "seed": 1, "max_tokens": 0},
+        {"max_tokens": None, "prompt": "a" * (traffic.CONTEXT - 3)},
+    ):
+        whole = await ask(client, {**SMALL, **fields})
+        assert "error" not in whole, whole
+        assert differential.difference(whole, await ask(client, {**SMALL, **fields}, True)) is None
+
+
+async def refuses_before_streaming(client):
+    turns = [{"role": "user", "content": c} for c in ("<image>", [traffic.image_part(0)])]
+    reply = await client.post(
+        "/v1/chat/completions", json={**HELLO, "messages": turns, "stream": True}
+    )
+    assert reply.status_code == 400
+    assert "placeholder" in reply.text
+
+
+async def tokenizes_elsewhere(client):
+    tokenizer, threads = client.engine.get_tokenizer(), set()
+    encode = tokenizer._batch_encode_plus
+
+    def noting(*args, **kwargs):
+        threads.add(threading.current_thread())
+        return encode(*args, **kwargs)
+
+    tokenizer._batch_encode_plus = noting
+    long = {**SMALL, "prompt": "a" * 100_000 + "Hello", "truncate_prompt_tokens": 5}
+    answer = await ask(client, long, stream=True)
+    assert threads
+    assert threading.current_thread() not in threads
+    assert answer == await ask(client, SMALL)
+
+
+async def paces_many_prompts(client):
+    many, queued = asyncio.ensure_future(ask(client, {**SMALL, "prompt": list("ab" * 50)})), [0]
+    while not many.done():
+        queued.append(client.engine.get_num_unfinished_requests())
+        await asyncio.sleep(0)
+    assert 0 < max(queued) <= 32
+    answer = many.result()
+    assert [answer[index] for index in range(100)] == [answer[0], answer[1]] * 50
+
+
+async def overtakes_a_full_batch(client):
+    heavy = {**SMALL, "n": 16, "temperature": 1, "max_tokens": 100}
+    full = asyncio.ensure_future(ask(client, heavy))
+    while not client.engine.scheduler[0].running:
+        await asyncio.sleep(0)
+    await ask(client, SMALL)
+    assert client.engine.has_unfinished_requests(), "it waited for the whole batch"
+    assert (await full)["usage"]["completion_tokens"] == 1600
+
+
+class Held:
+    """A compiled guide that allows every token, but only once a file exists."""
+
+    def __init__(self, file):
+        self.file = file
+
+    def __call__(self, output, logits):
+        while not self.file.exists():
+            time.sleep(0.01)
+        return logits
+
+
+def overtakes_a_slow_guide(models):
+    import cloudpickle
+
+    from vllm_hijack.serving.masks import Compiled
+
+    with tempfile.TemporaryDirectory() as folder:
+        cloudpickle.register_pickle_by_value(sys.modules[__name__])
+        pickled = cloudpickle.dumps(Held(release := Path(folder, "release")))
+        engine = make_llm(models["text"]).llm_engine
+        guide = Compiled("guided_regex", "none", False, pickled)
+        for name, processors in {"guided": [guide], "plain": None}.items():
+            engine.add_request(name, "Hello", sampling(logits_processors=processors))
+        (fallback := threading.Timer(3, release.touch)).start()
+        ended = []
+        while not ended:
+            ended += [result.request_id for result in engine.step() if result.finished]
+        assert ended == ["plain"], "it waited for the mask"
+        fallback.cancel()
+        release.touch()
+        while engine.has_unfinished_requests():
+            engine.step()
+
+
+async def refuses_a_vast_reply(client):
+    vast = {"prompt": [[5] * 380] * 300, "echo": True, "logprobs": 20, "max_tokens": 1}
+    body = {**SMALL, **vast, "min_tokens": 2}  # which vLLM itself refuses, further on
+    assert "log-probabilities" in (await ask(client, body))["error"]
+
+
+async def renders_elsewhere(client):
+    own = await ask(client, {**HELLO, "chat_template": "{{ messages[0].content }}!"})
+    assert own["usage"]["prompt_tokens"] == len("Hi!")
+    vast = await ask(client, {**HELLO, "chat_template": "{{ 'a' * 2 ** 26 }}!"})
+    assert "chat_template failed to render" in vast["error"]
+
+
+def biases_at_once(models):
+    import torch
+    from torch.overrides import TorchFunctionMode
+    from transformers import AutoTokenizer
+
+    from vllm.entrypoints.openai.logits_processors import get_logits_processors
+
+    calls = []
+
+    class Counting(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            calls.append(function)
+            return function(*args, **kwargs or {})
+
+    tokenizer, logits = AutoTokenizer.from_pretrained(models["text"]), torch.ones(256)
+    [bias] = get_logits_processors({str(t): t - 1 for t in range(1, 201)}, None, tokenizer)
+    with Counting():
+        logits = bias((), logits)
+    assert logits.tolist() == [1, *(min(t, 101) for t in range(1, 201)), *[1] * 55]
+    assert len(calls) < 20
+
+
+CHECKS = {
+    "serving.replies": (served(streams_add_up), "prompt_text is not None"),
+    "serving.status_first": (served(refuses_before_streaming, "vision"), "status_code == 400"),
+    "serving.aside": (served(tokenizes_elsewhere), "not in threads"),
+    "serving.paced_prompts": (served(paces_many_prompts), r"max\(queued\)"),
+    "serving.reply_size": (served(refuses_a_vast_reply), "log-probabilities"),
+    "serving.own_templates": (served(renders_elsewhere), "failed to render"),
+    "serving.logit_bias": (biases_at_once, r"len\(calls\) < 20"),
+    "requests.take_turns": (served(overtakes_a_full_batch), "waited for the whole batch"),
+    "requests.sit_out": (overtakes_a_slow_guide, "waited for the mask"),
+}
+
+
+def compare(models, kind):
+    run = differential.run(differential.in_process, models, kind, QUICK[kind], [0], 24)
+    return asyncio.run(run)
+
+
+def run_all(models):
+    import gc
+
+    import vllm.entrypoints.openai.api_server  # noqa: F401
+
+    gc.freeze()  # as `make_llm` does
+    found = {kind: attempt(compare, models, kind) for kind in QUICK}
+    return found, with_and_without({patch: check for patch, (check, _) in CHECKS.items()}, models)
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    root = tmp_path_factory.mktemp("crowds")
+    return fresh(run_all, traffic.save_models(root), env={"OUTLINES_CACHE_DIR": root / "outlines"})
+
+
+@pytest.mark.parametrize(("kind", "mode"), [(k, m) for k, modes in QUICK.items() for m in modes])
+def test_a_crowd_changes_no_answer_and_a_stream_adds_up(results, kind, mode):
+    assert outcome(results[0][kind])[mode] == []
+
+
+@pytest.mark.parametrize("patch", CHECKS)
+def test_it_holds_with_the_patch_and_not_without(results, patch):
+    assert_needed(results[1][patch], CHECKS[patch][1])
