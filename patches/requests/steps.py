@@ -6,6 +6,7 @@ from typing import Any
 
 from vllm_hijack import Capability, around
 from vllm_hijack.isolation import failures, turns
+from vllm_hijack.runtime import blocks
 
 _INIT = "vllm.engine.llm_engine.LLMEngine.__init__"
 _EXECUTOR = "vllm.executor.gpu_executor.GPUExecutor"
@@ -60,3 +61,36 @@ def last_block(original: Any, self: Any, seq_group: Any, *args: Any, **kwargs: A
         return True
     fills = seq_group.seqs[0].n_blocks >= self.block_manager.num_total_gpu_blocks
     return fills and seq_group.is_prefill() and not self.scheduler_config.num_lookahead_slots
+
+
+@around(
+    "requests.swap_only",
+    "vllm.worker.model_runner_base._init_attn_metadata_from_tensor_dict",
+    how="decorate",
+    needs=Capability.SWAP,
+)
+def swap_only(original: Any, attn_backend: Any, tensor_dict: dict[str, Any]) -> dict[str, Any]:
+    """Take a step that only swaps a request out. It ends another rank, or a speculating engine."""
+    return original(attn_backend, tensor_dict) if "num_prefills" in tensor_dict else tensor_dict
+
+
+@swap_only.also("vllm.spec_decode.spec_decode_worker.SpecDecodeWorker._run_no_spec")
+def nothing_to_draft(original: Any, self: Any, execute_model_req: Any, skip_proposer: bool) -> Any:
+    if execute_model_req.seq_group_metadata_list or not skip_proposer:
+        return original(self, execute_model_req, skip_proposer)
+    return self.scorer_worker.execute_model(execute_model_req)
+
+
+own_blocks = around(
+    "requests.own_blocks",
+    "vllm.core.block.prefix_caching_block.PrefixCachingBlockAllocator.promote_to_immutable_block",
+    how="decorate",
+    needs=Capability.PREFIX_CACHING,
+    requires="executor.filled_blocks",
+)(blocks.promote)
+own_blocks.also(
+    {
+        "0.6.2": "vllm.core.block_manager_v1.BlockSpaceManagerV1._promote_last_block",
+        "0.6.3.post1": "",
+    }
+)(blocks.promote_on_v1)

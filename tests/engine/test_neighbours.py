@@ -1,6 +1,7 @@
 """In the engine, no request changes another's answer, or ends it. Each check is one known way."""
 
 import asyncio
+import random
 
 import pytest
 
@@ -21,6 +22,7 @@ from support.engines import (
 )
 from support.process import fresh
 from support.reference import assert_matches
+from support.releases import since
 from support.skipping import assert_needed, with_and_without
 
 TIGHT = {"num_gpu_blocks_override": 8, "max_model_len": 128}
@@ -162,7 +164,8 @@ def poison(engine):
         if kwargs["input_ids"].tolist().count(POISON) > 2:
             raise MemoryError("the cause")
 
-    model = engine.model_executor.driver_worker.model_runner.model
+    worker = engine.model_executor.driver_worker
+    model = getattr(worker, "scorer_worker", worker).model_runner.model
     return model.register_forward_pre_hook(check, with_kwargs=True)
 
 
@@ -200,6 +203,34 @@ def fills_the_cache(given):
     return completions(results)
 
 
+def swaps_out_its_only_request(given):
+    """vLLM's own knob for tests preempts at random, here in steps that then compute nothing."""
+
+    def preempted(**arguments):
+        llm = make_llm(given["text"], preemption_mode="swap", **arguments)
+        [scheduler] = llm.llm_engine.scheduler
+        scheduler.enable_artificial_preemption, scheduler.artificial_preempt_cnt = True, 5
+        random.seed(0)
+        result = complete(llm, SIX[:1])
+        assert scheduler.num_cumulative_preemption
+        return result
+
+    return preempted(**NGRAM) + preempted(tensor_parallel_size=2)
+
+
+def follows_an_aborted_prompt(given):
+    """Another request had this one's answer for a prompt, and only began to compute it."""
+    [expected] = complete(make_llm(given["text"]), SIX[:1], max_tokens=40)
+    for v2 in {True, since("0.6.3")}:
+        llm = make_llm(
+            given["text"], **CHUNKED, enable_prefix_caching=True, use_v2_block_manager=v2
+        )
+        llm.llm_engine.add_request("a", {"prompt_token_ids": SIX[0] + expected.tokens}, sampling())
+        llm.llm_engine.step()
+        llm.llm_engine.abort_request("a")
+        assert complete(llm, SIX[:1], max_tokens=40)[0].tokens == expected.tokens
+
+
 CHECKS = {
     "requests.own_seed": (seeds_hold, CHANGED),
     "requests.own_penalties": (penalties_hold, CHANGED),
@@ -211,6 +242,8 @@ CHECKS = {
     "requests.deltas": (streams_each_token_once, r"len\(output.logprobs\) ==|streamed =="),
     "requests.likeliest": (keeps_the_likeliest, "== best"),
     "requests.fail_alone": (fails_alone, "MemoryError: the cause"),
+    "requests.swap_only": (swaps_out_its_only_request, r"len\(sampler_output\) == 1"),
+    "requests.own_blocks": (follows_an_aborted_prompt, "== expected.tokens"),
     "requests.last_block": (fills_the_cache, "it never ends"),
 }
 SCORES = ("requests.prompt_rows", "requests.prompt_once")

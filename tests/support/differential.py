@@ -10,6 +10,7 @@ import json
 import logging
 import random
 import re
+import sys
 from contextlib import asynccontextmanager
 
 import httpx
@@ -101,7 +102,7 @@ async def in_process(model, options):
     api_server.init_app_state(engine, await engine.get_model_config(), app.state, arguments)
     logger.addHandler(log := logging.StreamHandler(io.StringIO()))
     try:
-        transport = httpx.ASGITransport(app)
+        transport = httpx.ASGITransport(app, raise_app_exceptions=False)
         async with httpx.AsyncClient(transport=transport, base_url="http://m") as client:
             client.engine, client.read_log = engine.engine, log.stream.getvalue
             yield client
@@ -237,6 +238,7 @@ async def run(connect, models, kind, modes, seeds, count, guides=False):
             # A step that is run again in parts gives the right answers, and hides its fault.
             retried = re.findall(r"A step failed.*", client.read_log())
             found[mode] += [({}, f"error: {line}") for line in retried]
+        print(f"{mode}: {len(found[mode])} differences to look at", file=sys.stderr)
     if any(found.values()):
         async with connect(*options_of(models, kind)) as plain:
             for mode, own in found.items():

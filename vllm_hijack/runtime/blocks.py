@@ -109,6 +109,23 @@ def allocate_block_id(original: Any, self: Any) -> int:
     return block_id
 
 
+def promote(original: Any, self: Any, block: Any) -> int:
+    """Keep a request's own block when it fills up, if the cached one like it was never written.
+
+    vLLM trades it for any block of the same tokens, even that of a prefill that has not got there.
+    """
+    other = self._cached_blocks.get(block.content_hash)
+    if other is not None and other not in _filled(self):
+        block._cached_content_hash = hash((block.content_hash, id(block), block.block_id))
+    return original(self, block)
+
+
+def promote_on_v1(original: Any, self: Any, seq: Any, last_block: Any) -> Any:
+    key, allocator = seq.hash_of_block(seq.n_blocks - 1), self.gpu_allocator
+    other = allocator.cached_blocks.get(key) or allocator.evictor.free_table.get(key)
+    return last_block if other and not other.computed else original(self, seq, last_block)
+
+
 def forget_computed(manager: Any, sequence: Any) -> None:
     """The step that was to fill this sequence's blocks has failed, so they are no cached prefix."""
     if not getattr(manager, "enable_caching", False):
