@@ -34,11 +34,9 @@ def lora_kernels(original: Any) -> type:
 )
 def lora_scales(original: Any, self: Any, lora_request: Any) -> Any:
     """Honour `use_rslora`, `rank_pattern` and `alpha_pattern`, which vLLM silently ignores."""
-    from vllm_hijack.runtime import adapters
+    from vllm_hijack.runtime import adapter_folders, adapters
 
-    from vllm.lora.utils import get_adapter_absolute_path
-
-    config = adapters.read_config(get_adapter_absolute_path(lora_request.lora_path))
+    config = adapters.read_config(adapter_folders.find(lora_request.lora_path))
     adapter = original(self, lora_request)
     adapters.rescale(adapter, config)
     if adapter.rank > self.lora_config.max_lora_rank:

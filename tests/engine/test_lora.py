@@ -3,7 +3,7 @@
 import pytest
 
 from support.adapters import requests_for, save_adapter
-from support.engines import attempt, complete, make_llm, outcome, prompts_of, refusal
+from support.engines import attempt, complete, make_llm, outcome, prompts_of
 from support.process import fresh
 from support.reference import assert_matches
 from support.skipping import assert_needed, with_and_without
@@ -30,15 +30,8 @@ def serve(model, adapters, **arguments):
     return [complete(llm, [PROMPT] * len(adapters), requests) for _ in range(2)]
 
 
-def refuse(model, good, bad):
-    llm = make_llm(model, enable_lora=True)
-    first, second = requests_for([good, bad])
-    return attempt(complete, llm, [PROMPT], second), complete(llm, [PROMPT], first)
-
-
-def run_all(model, adapters, dora):
+def run_all(model, adapters):
     results = {name: attempt(serve, model, adapters, **more) for name, more in ENGINES.items()}
-    results["dora"] = attempt(refuse, model, adapters[0], dora)
 
     def agrees(**arguments):
         for again in serve(model, adapters, **arguments):
@@ -51,7 +44,6 @@ def run_all(model, adapters, dora):
         complete(llm, [PROMPT * 2])
 
     checks = {
-        "serving.arrival": lambda: outcome(refuse(model, adapters[0], dora)[1]),
         "executor.lora_kernels": agrees,
         "executor.lora_prefixes": lambda: agrees(**ENGINES["v2 prefix"]),
         "executor.lora_scales": agrees,
@@ -70,9 +62,8 @@ def folders(tiny, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def results(tiny, folders, tmp_path_factory):
-    dora, _ = save_adapter(tmp_path_factory.mktemp("dora"), tiny("llama"), use_dora=True)
-    return fresh(run_all, tiny("llama"), [adapter for adapter, _ in folders], dora)
+def results(tiny, folders):
+    return fresh(run_all, tiny("llama"), [adapter for adapter, _ in folders])
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -83,15 +74,8 @@ def test_each_adapter_equals_its_merged_model(results, folders, engine):
         assert_matches(merged, completions)
 
 
-def test_what_is_more_than_lora_is_refused_by_name_and_the_engine_goes_on(results, folders):
-    refused, result = outcome(results["dora"])
-    assert "use_dora" in refusal(refused)
-    assert_matches(folders[0][1], result)
-
-
 #: What goes wrong without each patch.
 SYMPTOMS = {
-    "serving.arrival": "prefill_seq_groups.* == 0|uses use_dora",
     "executor.lora_kernels": "assert lora_._weights.dtype in",
     "executor.lora_prefixes": r"assert \[c.tokens for c in again\] ==",
     "executor.lora_scales": r"assert \[c.tokens for c in again\] ==",

@@ -1,9 +1,14 @@
 """Tiny PEFT adapters, and the merged models that they must equal."""
 
+import shutil
+from pathlib import Path
+
+from support.checkpoints import edit_json
+
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
-def save_adapter(folder, model, seed=0, **config):
+def save_adapter(folder, model, seed=0, save_embedding_layers=False, **config):
     """Returns the folders of the adapter and of the merged model."""
     import torch
     from peft import LoraConfig, get_peft_model
@@ -15,9 +20,24 @@ def save_adapter(folder, model, seed=0, **config):
     for name, parameter in adapted.named_parameters():
         if "lora_" in name:
             parameter.data.normal_(0, 0.1)
-    adapted.save_pretrained(folder / "adapter", save_embedding_layers=False)
+    adapted.save_pretrained(folder / "adapter", save_embedding_layers=save_embedding_layers)
     adapted.merge_and_unload().save_pretrained(folder / "merged")
     return str(folder / "adapter"), str(folder / "merged")
+
+
+def variant(source, folder, tensors=None, **config):
+    """A copy of an adapter, with `tensors` applied to its dict of tensors and its config edited."""
+    from safetensors.torch import load_file, save_file
+
+    shutil.copytree(source, folder)
+    if tensors:
+        name = "adapter_model.safetensors"
+        save_file(tensors(load_file(Path(source, name))), Path(folder, name))
+    return edit_json(folder, "adapter_config.json", **config)
+
+
+def renamed(old, new):
+    return lambda tensors: {key.replace(old, new): value for key, value in tensors.items()}
 
 
 def requests_for(adapters):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import math
 import operator
-import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,6 @@ from vllm_hijack.compat import requests
 from vllm_hijack.core.capability import Capability
 from vllm_hijack.core.errors import UnsupportedError, shorten
 from vllm_hijack.core.facts import facts_of
-from vllm_hijack.runtime import adapters
 
 # Past these, the sampler's tensors overflow, in float16 if not in float32.
 _RANGES = {
@@ -21,6 +20,13 @@ _RANGES = {
     "repetition_penalty": (1e-3, 2),
     "length_penalty": (-50, 50),
     "seed": (-(2**63), 2**64 - 1),
+    # vLLM checks these as SamplingParams is made, but not when they are set later, nor for NaN.
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "top_k": (-1, math.inf),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "max_tokens": (0, math.inf),
 }
 _MOST_SAMPLES = 16384
 _WHOLE_NUMBERS = ("seed", "logprobs", "prompt_logprobs", "min_tokens")
@@ -37,19 +43,22 @@ class Limits:
     max_num_seqs: int
     max_logprobs: int
     speculating: bool
+    #: With chunked prefill, the most tokens in one step.
+    chunk: int | None = None
 
     @classmethod
     def of(cls, config: Any) -> Limits:
-        model = config.model_config
+        model, scheduler = config.model_config, config.scheduler_config
         settings = vars(model.hf_config) if model.is_multimodal_model else {}
         named = (v for k, v in settings.items() if k.endswith(("_token_index", "_token_id")))
         return cls(
             vocabulary=model.get_vocab_size(),
             placeholders=frozenset(value for value in named if isinstance(value, int)),
             lora_vocabulary=config.lora_config.lora_extra_vocab_size if config.lora_config else 0,
-            max_num_seqs=config.scheduler_config.max_num_seqs,
+            max_num_seqs=scheduler.max_num_seqs,
             max_logprobs=model.max_logprobs,
             speculating=bool(config.speculative_config),
+            chunk=scheduler.max_num_batched_tokens if scheduler.chunked_prefill_enabled else None,
         )
 
 
@@ -58,11 +67,8 @@ def check(model_config: Any, token_ids: Iterable[Any], params: Any, lora_request
     facts = facts_of(model_config)
     if (limits := facts.limits) is None:  # an engine put together by hand, with no EngineConfig
         return
-    size = limits.vocabulary + (limits.lora_vocabulary if lora_request else 0)
-    check_ids("The prompt", token_ids, size, limits.placeholders)
+    check_prompt(model_config, token_ids, params, limits.lora_vocabulary if lora_request else 0)
     if hasattr(params, "temperature"):  # not a request for embeddings
-        if getattr(params, "min_tokens", 0):  # otherwise they are only compared
-            check_ids("stop_token_ids", params.stop_token_ids, size)
         for problem in _sampling_problems(params, limits, facts.on_sdk):
             raise UnsupportedError(problem)
     if lora_request and limits.speculating:
@@ -70,8 +76,25 @@ def check(model_config: Any, token_ids: Iterable[Any], params: Any, lora_request
             "vLLM's speculation would score this request without its LoRA adapter. Start the "
             "engine without speculative_model."
         )
-    if lora_request and os.path.isdir(lora_request.lora_path):
-        adapters.read_config(lora_request.lora_path)
+
+
+def check_prompt(model_config: Any, token_ids: Iterable[Any], params: Any, added: int) -> None:
+    """The ids must be in the vocabulary, or among the `added` ones that an adapter brings."""
+    if limits := facts_of(model_config).limits:
+        check_ids("The prompt", token_ids, limits.vocabulary + added, limits.placeholders)
+        if getattr(params, "min_tokens", 0):  # otherwise they are only compared
+            check_ids("stop_token_ids", params.stop_token_ids, limits.vocabulary + added)
+
+
+def check_room(model_config: Any, prompt_length: int, params: Any, lora_request: Any) -> None:
+    """Until `min_tokens` is reached, vLLM doesn't stop a sequence at the end of the context."""
+    most = getattr(lora_request, "long_lora_max_len", None) or model_config.max_model_len
+    room = max(most + 1 - prompt_length, 0)  # the last token is never fed to the model
+    if (least := getattr(params, "min_tokens", 0)) > room:
+        raise UnsupportedError(
+            f"min_tokens is {least}, but a prompt of {prompt_length} tokens leaves room for {room} "
+            f"within max_model_len={most}. Ask for fewer, or shorten the prompt."
+        )
 
 
 def check_ids(what: str, ids: Iterable[Any], size: int, also: frozenset[int] = frozenset()) -> None:

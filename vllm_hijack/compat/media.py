@@ -1,0 +1,31 @@
+"""A prompt's images and the like, read the same way on every release."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+
+def decoder_ids(inputs: Mapping[str, Any]) -> list[int]:
+    return inputs.get("decoder", inputs)["prompt_token_ids"] or []
+
+
+def data_of(inputs: Mapping[str, Any]) -> Any:
+    """By modality, what came with a prompt. An encoder-decoder model keeps it with the encoder."""
+    own = inputs.get("encoder", inputs)
+    return own.get("multi_modal_data") or own.get("encoder_multi_modal_data") or {}
+
+
+def inputs_of(sequence: Any) -> Mapping[str, Any]:
+    """The processed prompt that a sequence was made from. From 0.6.4 it is wrapped."""
+    return getattr(sequence.inputs, "inputs", sequence.inputs)
+
+
+def to_tensors(model_config: Any, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+    """What a worker will make of the prompt's data."""
+    from vllm.multimodal import MULTIMODAL_REGISTRY as registry
+
+    if model_config not in registry._limits_by_model:  # no worker runs in this process
+        registry.init_mm_limits_per_prompt(model_config)
+    settings = inputs.get("encoder", inputs).get("mm_processor_kwargs")  # from 0.6.3
+    return registry.map_input(model_config, data_of(inputs), *([settings] if settings else []))

@@ -1,0 +1,170 @@
+"""Refuse on arrival images, and other media, that a step could not put into their prompt."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from vllm_hijack.compat import media
+from vllm_hijack.core.errors import UnsupportedError
+from vllm_hijack.core.facts import facts_of
+from vllm_hijack.runtime import placeholders
+from vllm_hijack.runtime.placeholders import Placeholders
+
+#: The largest camera sensors in phones give 200 million.
+MOST_PIXELS = 250_000_000
+#: Processors scale the short side to a fixed length, so a thin image becomes a vast one.
+MOST_ASPECT = 500
+# These modules of vLLM's put the placeholders in themselves.
+_PREPENDING = ("blip2", "fuyu", "paligemma")
+# For these, a prompt may come with its placeholders already repeated, or with numbered tags.
+_UNCOUNTED = ("phi3v", "pixtral")
+#: Models whose processor has taken an ordinary photograph, and how many at once.
+_PROVEN: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
+
+
+def process_input(original: Any, self: Any, model_config: Any, inputs: Any) -> Any:
+    if not model_config.is_multimodal_model:
+        return original(self, model_config, inputs)
+    known, data = placeholders.of(model_config), media.data_of(inputs)
+    if not isinstance(data, Mapping):
+        raise UnsupportedError(
+            f'multi_modal_data must be a dict, as in {{"image": image}}, not {type(data).__name__}.'
+        )
+    for problem in _data_problems(model_config, data):
+        raise UnsupportedError(problem)
+    for problem in _placeholder_problems(known, inputs, data):
+        raise UnsupportedError(problem)
+    if not data:
+        return original(self, model_config, inputs)
+    with _naming(data):
+        processed = original(self, model_config, inputs)
+        tensors = _try_processor(model_config, processed, data)
+    prompt = media.decoder_ids(processed)
+    for problem in _expansion_problems(model_config, known, prompt, data, tensors):
+        raise UnsupportedError(problem)
+    if known.takes_parts or not media.data_of(processed):
+        return processed
+    end, limits = known.end(prompt), facts_of(model_config).limits
+    if limits and limits.chunk and limits.chunk < end <= model_config.max_model_len:
+        raise UnsupportedError(
+            f"The prompt's first {end} tokens hold its {' and '.join(data)} input and can't be "
+            f"split, but max_num_batched_tokens is {limits.chunk}. Raise that, or start the engine "
+            "without enable_chunked_prefill."
+        )
+    return {**processed, placeholders.FIRST_CHUNK: end}
+
+
+def _items(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _pictures(data: Mapping[str, Any]) -> list[Any]:
+    from PIL.Image import Image
+
+    return [item for item in _items(data.get("image")) if isinstance(item, Image)]
+
+
+def _data_problems(model_config: Any, data: Mapping[str, Any]) -> Iterator[str]:
+    for modality, value in data.items():
+        most = model_config.multimodal_config.limit_per_prompt.get(modality, 1)
+        if (count := len(_items(value))) > most:
+            yield (
+                f"The request has {count} {modality} inputs, and limit_mm_per_prompt allows "
+                f"{most}. Send fewer, or start the engine with a higher limit."
+            )
+    for width, height in (picture.size for picture in _pictures(data)):
+        short, long = sorted((width, height))
+        if not 0 < width * height <= MOST_PIXELS or long > short * MOST_ASPECT:
+            yield (
+                f"An image is {width} by {height} pixels. It may have from 1 to {MOST_PIXELS:,} "
+                f"pixels, and be at most {MOST_ASPECT} times as long as it is wide. Resize it."
+            )
+
+
+def _placeholder_problems(
+    known: Placeholders, inputs: Mapping[str, Any], data: Mapping[str, Any]
+) -> Iterator[str]:
+    for modality, token in known.ids.items():
+        found, items = list(media.decoder_ids(inputs)).count(token), _items(data.get(modality))
+        holds = f"The prompt holds {found} of the {modality} placeholder (token id {token})"
+        if items and known.module in _PREPENDING:
+            # PaliGemma's processor takes one out of a prompt that came as text.
+            if found > (known.module == "paligemma" and bool(inputs.get("prompt"))):
+                yield f"{holds}, but this model adds its own. Leave it out."
+        elif found != len(items) and (not items or _can_count(known, modality, items)):
+            yield (
+                f"{holds}, but the request has {len(items)} {modality} inputs. Give one "
+                "placeholder for each, and keep it out of the text."
+            )
+
+
+def _can_count(known: Placeholders, modality: str, items: list[Any]) -> bool:
+    """An array or a dict may be a batch, and a list of frames is one video."""
+    from PIL.Image import Image
+
+    if modality == "video":
+        return all(getattr(item, "ndim", 0) == 4 for item in items)
+    return known.module not in _UNCOUNTED and all(isinstance(i, (Image, tuple)) for i in items)
+
+
+@contextmanager
+def _naming(data: Mapping[str, Any]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # processors assert, and raise whatever their libraries do
+        given = ", ".join(
+            f"{modality} ({', '.join(map(_describe, _items(value)[:4]))})"
+            for modality, value in data.items()
+        )
+        raise UnsupportedError(
+            f"The model's processor can't take this prompt with its multi_modal_data, {given}: "
+            f"{type(error).__name__}: {str(error)[:300]}"
+        ) from error
+
+
+def _describe(item: Any) -> str:
+    if hasattr(item, "getpixel"):
+        return f"{item.width} by {item.height} pixels in {item.mode}"
+    return type(item).__name__
+
+
+def _try_processor(model_config: Any, processed: Any, data: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The step will do this work again, so ordinary photographs are spared it after the first."""
+    pictures = _pictures(data)
+    for picture in pictures:
+        picture.load()  # a file that was only opened may be cut short
+    ordinary = (
+        len(pictures) == sum(len(_items(value)) for value in data.values())
+        and not processed.get("mm_processor_kwargs")
+        and all(p.mode == "RGB" and max(64, max(p.size) / 10) <= min(p.size) for p in pictures)
+    )
+    proven = _PROVEN.setdefault(model_config, set())
+    if (ordinary and len(pictures) in proven) or not media.data_of(processed):
+        return {}
+    tensors = media.to_tensors(model_config, processed)
+    if ordinary and list(data) == ["image"]:
+        proven.add(len(pictures))
+    return tensors
+
+
+def _expansion_problems(
+    model_config: Any,
+    known: Placeholders,
+    prompt: list[int],
+    data: Mapping[str, Any],
+    tensors: Mapping[str, Any],
+) -> Iterator[str]:
+    for modality, token in known.ids.items():
+        places, width = list(prompt).count(token), model_config.get_hidden_size()
+        if _items(data.get(modality)) and not places:
+            yield f"The request has {modality} input, but its prompt has no {modality} placeholder."
+        shapes = [tuple(own.shape) for own in _items(tensors.get(f"{modality}_embeds"))]
+        rows = sum(own.shape[:-1].numel() for own in _items(tensors.get(f"{modality}_embeds")))
+        if shapes and (rows != places or any(shape[-1] != width for shape in shapes)):
+            yield (
+                f"The {modality} embeddings in multi_modal_data have the shapes {shapes}, but the "
+                f"prompt has {places} placeholders for rows of width {width}."
+            )
