@@ -23,7 +23,8 @@ _GROUP = "vllm.transformers_utils.tokenizer_group.tokenizer_group.TokenizerGroup
 def tokenizer(original: Any, self: Any, lora_request: Any = None) -> Any:
     """Use the base model's tokenizer for an adapter that has none, as PEFT saves them.
 
-    vLLM means to, but waits for an error that transformers no longer raises.
+    Before 0.6.4, vLLM waits for an error that transformers no longer raises. And every release
+    gives two adapters of one id the same tokenizer.
     """
     return original(self, adapter_folders.for_tokenizer(self.enable_lora and lora_request))
 

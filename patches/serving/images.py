@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from typing import Any
 
 from vllm_hijack import around
@@ -46,3 +47,11 @@ def whole_images(
     if enable_chunking and status.name == "WAITING":
         return count if count >= placeholders.first_chunk(seq_group.seqs[0]) else 0
     return count
+
+
+@around("serving.image_decoding", "vllm.multimodal.utils.async_fetch_image")
+async def image_decoding(original: Any, image_url: str, *args: Any, **kwargs: Any) -> Any:
+    """Decode an image that came within the request on a thread. A large one takes seconds."""
+    if not image_url.startswith("data:"):  # vLLM's HTTP client belongs to this event loop
+        return await original(image_url, *args, **kwargs)
+    return await asyncio.to_thread(lambda: asyncio.run(original(image_url, *args, **kwargs)))

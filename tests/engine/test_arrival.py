@@ -23,7 +23,7 @@ from support.engines import (
 )
 from support.process import fresh
 from support.reference import TOLERANCE, assert_matches, worst_error
-from support.skipping import assert_needed, with_and_without
+from support.skipping import assert_needed, skip_patches
 
 SEEING = {"llava": vision.save_llava, "qwen2_vl": vision.save_qwen2_vl}
 NUMBERS = ("temperature", "top_p", "min_p", "presence_penalty", "repetition_penalty", "max_tokens")
@@ -34,6 +34,18 @@ def text_beside_an_image(given):
     refusal(attempt(images.answers, llm, [*requests, images.asking([vision.IMAGE])]))
     refusal(attempt(images.answers, llm, [images.asking([vision.IMAGE] * 2, vision.picture(0))]))
     images.answers(llm, requests)
+
+
+def decodes_beside_the_loop(given):
+    from vllm.multimodal import utils
+
+    async def run():
+        others, url = [], f"data:image/jpeg;base64,{utils.encode_image_base64(vision.picture(0))}"
+        asyncio.get_running_loop().call_soon(others.append, "ran")
+        assert (await utils.async_fetch_image(url)).size == (84, 56)
+        assert others == ["ran"]
+
+    asyncio.run(run())
 
 
 def min_tokens_must_fit(given):
@@ -90,7 +102,7 @@ def with_nan(given):
 
 #: For each patch, a check and what goes wrong without the patch.
 CHECKS = {
-    "executor.adapter_tokenizer": (lambda given: adapters.loads(given, "plain"), "Unrecognized"),
+    "executor.adapter_tokenizer": (adapters.tokenizers_are_their_own, "Unrecognized|name_or_path"),
     "executor.adapter_formats": (
         lambda given: adapters.loads(given, "embeddings"),
         "Loading lora .* failed",
@@ -99,6 +111,7 @@ CHECKS = {
     "serving.adapters": (adapters.ids_are_kept_apart, r"assert _tokens\(llm, \*one_id\)"),
     "serving.load_adapter": (adapters.loaded_by_the_server, r'"code", 200\) == 400'),
     "serving.images": (text_beside_an_image, "assert result.kind|it was not refused"),
+    "serving.image_decoding": (decodes_beside_the_loop, "assert others =="),
     "executor.image_steps": (
         lambda given: images.together(given["llava"], "preempted"),
         "multimodal tokens to .* placeholders",
@@ -117,12 +130,19 @@ CHECKS = {
 def run_all(given):
     import vllm  # noqa: F401
 
-    return {
+    results = {
         "adapters": attempt(adapters.each_in_turn, given),
         "nan": attempt(with_nan, given),
         **{name: attempt(images.everything, given[name]) for name in SEEING},
-        **with_and_without({patch: check for patch, (check, _) in CHECKS.items()}, given),
+        **{patch: [attempt(check, given)] for patch, (check, _) in CHECKS.items()},
     }
+    # Each switch takes seconds, so those whose checks don't touch each other go off together.
+    apart = ["serving.adapters", "executor.whole_images"]
+    for patches in (apart, [patch for patch in CHECKS if patch not in apart]):
+        skip_patches(",".join(patches))
+        for patch in patches:
+            results[patch].append(attempt(CHECKS[patch][0], given))
+    return results
 
 
 @pytest.fixture(scope="module")

@@ -165,6 +165,7 @@ def each_in_turn(given):
             results[name, "tokenizer"] = llm.llm_engine.tokenizer.get_lora_tokenizer(
                 request
             ).name_or_path
+    llm = make_llm(given["bare"], enable_lora=True)  # from 0.6.4, a tokenizer must know each id
     added = _request("added", 99, given["added tokens"])
     results["past"] = [attempt(complete, llm, [[VOCABULARY + n]], added) for n in (1, 2)]
     qwen3, own = make_llm(given["qwen3 model"], enable_lora=True), _request("q", 1, given["qwen3"])
@@ -196,13 +197,20 @@ def ids_are_kept_apart(given):
 
 
 def namesakes_run_together(given):
-    llm = make_llm(given["model"], enable_lora=True, max_loras=2)
+    llm = make_llm(given["bare"], enable_lora=True, max_loras=2)
     requests = _request("a", 1, given["plain"]), _request("a", 2, given["patterns"])
     assert _tokens(llm, *requests) == [_tokens(llm, request)[0] for request in requests]
 
 
+def tokenizers_are_their_own(given):
+    group = make_llm(given["model"], enable_lora=True).llm_engine.tokenizer
+    for name, owner in (("plain", "model"), ("own tokenizer", "own tokenizer")):
+        found = asyncio.run(group.get_lora_tokenizer_async(_request("a", 1, given[name])))
+        assert found.name_or_path == given[owner]
+
+
 def loads(given, name):
-    llm = make_llm(given["model"], enable_lora=True)
+    llm = make_llm(given["bare"], enable_lora=True)
     complete(llm, [PROMPT], _request("a", 1, given[name]))
 
 

@@ -82,8 +82,8 @@ class Layout:
                 raise adapter.refusal(problem)
         tensors = adapter_files.load(adapter.weights) if adapter.copies else {}
         for old, key in adapter.copies.items():
-            if problem := self._difference(self._own_name(self._rename(old)), tensors[key]):
-                raise adapter.refusal(f"holds a whole weight for {old}, {problem}")
+            if why := self._difference(self._own_name(self._rename(old)), tensors[key]):
+                raise adapter.refusal(f"holds a whole weight for {old}, {why}")
         return names
 
     def _rename(self, name: str) -> str:
