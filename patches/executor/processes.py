@@ -68,6 +68,7 @@ def no_orphans(original: Any, *args: Any, **kwargs: Any) -> Any:
     """End a worker, or the API server's engine, when the process that started it is killed."""
     if multiprocessing.parent_process():
         processes.end_with_parent()
+        processes.leave_servers_group()
     return original(*args, **kwargs)
 
 

@@ -1,11 +1,13 @@
-"""Tell a busy engine from a dead one."""
+"""Tell a busy engine from a dead one, and stop the server properly."""
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 from vllm_hijack import around, patch
 from vllm_hijack.core.settings import STEP_SECONDS, number
+from vllm_hijack.runtime import processes
 
 
 def _step_seconds() -> float:
@@ -48,3 +50,38 @@ async def fail_open_requests(original: Any, self: Any) -> None:
         self._set_errored(error)
         for queue in tuple(self.output_queues.values()):
             queue.put_nowait(self.dead_error)
+
+
+@around("serving.stop", "vllm.entrypoints.launcher.serve_http", requires="executor.no_orphans")
+async def stop(original: Any, app: Any, **uvicorn_kwargs: Any) -> Any:
+    """Drain open requests on a signal. If the engine dies, fail them and exit with status 1.
+
+    vLLM leaves them unanswered and never exits, or cuts them off and exits with status 0.
+    """
+    from vllm_hijack.serving.stopping import Stop
+
+    if not hasattr(app.state, "engine_client"):  # not the OpenAI server
+        return await original(app, **uvicorn_kwargs)
+    app.state.hijack_stop = watch = Stop(app)
+    return await watch.serve(original(app, **uvicorn_kwargs))
+
+
+@stop.also("vllm.entrypoints.launcher._add_shutdown_handlers")
+def take_server(original: Any, app: Any, server: Any) -> None:
+    original(app, server)
+    if watch := getattr(app.state, "hijack_stop", None):
+        watch.attach(server)
+
+
+@stop.also("vllm.entrypoints.openai.api_server.run_server")
+async def run_server(original: Any, args: Any, **uvicorn_kwargs: Any) -> None:
+    from vllm_hijack.serving.stopping import run
+
+    await run(original(args, **uvicorn_kwargs))
+
+
+@stop.also("vllm.engine.multiprocessing.engine.MQLLMEngine.start")
+def watch_workers(original: Any, self: Any) -> None:
+    # A weak reference, because vLLM shuts the executor down by dropping it.
+    with processes.ending_with_workers(weakref.ref(self.engine.model_executor)):
+        original(self)

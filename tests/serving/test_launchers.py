@@ -11,7 +11,7 @@ from support.checkpoints import edit_json
 from support.cluster import wait_until
 from support.installs import add_pack
 from support.releases import only_before, since
-from support.server import serving
+from support.server import assert_ended, serving
 
 ROOT = ("--root-path", "/llm")
 IN_PROCESS = "--disable-frontend-multiprocessing"
@@ -51,6 +51,10 @@ def test_dash_m_with_two_workers_in_process_strict_and_with_the_checkpoints_defa
         assert text() == text(temperature=1, seed=1) != text(temperature=1, seed=1, top_k=-1)
         assert "VLLM_HIJACK_STRICT" in server.chat(chat_template="x").json()["message"]
         assert server.chat().status_code == 200
+        # No request is needed to notice that a worker has died.
+        max(server.process.children(), key=lambda child: child.memory_info().rss).kill()
+        assert server.process.wait(60) == 1
+        assert "engine died" in server.log.read_text()
 
 
 @pytest.mark.slow
@@ -67,12 +71,16 @@ def test_vllm_serve_outlives_a_long_step_and_fails_cleanly_on_an_error(model, tm
 def test_a_killed_engine_fails_health_and_its_open_requests(model, tmp_path):
     env = {**IMPATIENT, "PYTHONPATH": str(add_pack(tmp_path / "site", "tricks", TRICKS))}
     with serving(model, tmp_path, env=env) as server, ThreadPoolExecutor() as pool:
-        waiting = pool.submit(server.complete, prompt=[STUCK])
+        stream = pool.submit(server.complete, prompt=[STUCK], stream=True)
         wait_until(lambda: "Added request" in server.log.read_text())
+        plain = pool.submit(server.complete)
+        wait_until(lambda: server.log.read_text().count("Received request") == 2)
         for child in server.process.children():
             child.kill()
-        assert waiting.result().status_code == 500
-        assert server.get("/health").status_code == 500
+        assert_ended(plain, stream, 500)
+        assert server.get("/health").status_code == server.complete().status_code == 500
+        server.process.terminate()  # it was kept alive
+        assert server.process.wait(60) == 0
 
 
 @pytest.mark.slow
@@ -108,7 +116,7 @@ def test_without_the_patches_each_fault_is_back(model, tmp_path):
 @pytest.mark.slow
 def test_without_its_patch_an_unloadable_error_hangs_the_request(model, tmp_path):
     env = {**IMPATIENT, "PYTHONPATH": str(add_pack(tmp_path / "site", "tricks", TRICKS))}
-    env["VLLM_HIJACK_SKIP"] = "serving.fail_open_requests"
+    env["VLLM_HIJACK_SKIP"] = "serving.fail_open_requests,serving.stop"  # which sees the exit
     with serving(model, tmp_path, env=env) as server, pytest.raises(requests.Timeout):
         server.post("/v1/completions", {"model": "m", "prompt": [FATAL]}, timeout=6)
     assert "Unloadable" in Path(server.log).read_text()

@@ -1,5 +1,6 @@
 """vLLM's OpenAI server on 127.0.0.1, with a tiny model that has a real tokenizer."""
 
+import json
 import sys
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -52,6 +53,13 @@ class Server:
 
     def get(self, route):
         return requests.get(self.url + route, timeout=60)
+
+
+def assert_ended(plain, stream, code):
+    """Both are futures of replies, and the second is to a request for a stream."""
+    assert plain.result().status_code == plain.result().json()["code"] == code
+    *_, error, done = [line[6:] for line in stream.result().text.splitlines() if line]
+    assert (json.loads(error)["error"]["code"], done) == (code, "[DONE]")
 
 
 @contextmanager

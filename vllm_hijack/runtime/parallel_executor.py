@@ -128,9 +128,10 @@ class ProcessExecutor(ParallelExecutor, MultiprocessingGPUExecutor):
         ]
 
     def stop_workers(self) -> None:
+        # One that waits for the next step never reads vLLM's request to stop.
+        patience = 0 if self.parallel_worker_tasks else _DEATH_SECONDS
         for worker in getattr(self, "workers", ()):
-            # One that waits for the next step never reads vLLM's request to stop.
-            if not wait([worker.process.sentinel], _DEATH_SECONDS):
+            if not wait([worker.process.sentinel], patience):
                 worker.process.kill()
             worker.process.join(_DEATH_SECONDS)
 

@@ -4,16 +4,27 @@ from __future__ import annotations
 
 import multiprocessing
 import os
+import signal
 import threading
 import time
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Callable
 
 from vllm_hijack import layer
 from vllm_hijack.core.capability import Capability
 from vllm_hijack.core.errors import PatchError
+from vllm_hijack.core.log import logger
 
 #: The method by which a patched worker gives its plan.
 ROLL_CALL = "vllm_hijack_plan"
+#: Internal: the server's process id, by which its children know it.
+SERVER = "VLLM_HIJACK_SERVER_PID"
+#: How often an engine's workers are checked.
+HEALTH_SECONDS = 0.5
+# How long a step gets to report a worker's death itself.
+_REPORT_SECONDS = 3.0
 _FIX = "Install the same vLLM, vllm-hijack and packs for every worker."
 
 
@@ -57,3 +68,44 @@ def end_with_parent() -> None:
         os._exit(1)
 
     threading.Thread(target=watch, name="end-with-parent", daemon=True).start()
+
+
+def leave_servers_group() -> None:
+    """Keep Ctrl-C, and any signal to the server's process group, from a child of the server.
+
+    Open requests still need the child, and the server ends it once they are over.
+    """
+    if os.environ.get(SERVER) == str(os.getppid()):
+        os.setpgid(0, 0)
+        signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # it may still log to the terminal
+        signal.set_wakeup_fd(
+            -1
+        )  # or the server's event loop would take a fork's signals as its own
+
+
+def servers_own() -> list[Any]:
+    """The server's engine or workers: the children that have called `leave_servers_group`."""
+    return [c for c in multiprocessing.active_children() if os.getpgid(c.pid or 0) == c.pid]
+
+
+@contextmanager
+def ending_with_workers(executor: weakref.ref[Any]) -> Iterator[None]:
+    """End this process if a worker dies, as a step may wait for it. Afterwards, end the workers."""
+    over = threading.Event()
+
+    def watch() -> None:
+        try:
+            while not over.wait(HEALTH_SECONDS):
+                executor().check_health()  # type: ignore[union-attr]
+        except Exception as error:
+            if not over.wait(_REPORT_SECONDS):
+                logger.error("The engine ends: %s", error)
+                os._exit(1)
+
+    threading.Thread(target=watch, name="end-with-workers", daemon=True).start()
+    try:
+        yield
+    finally:
+        over.set()
+        if kept := executor():  # by a traceback, and the server gives this process only seconds
+            kept.shutdown()
