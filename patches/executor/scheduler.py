@@ -23,6 +23,7 @@ preemption_mode = around(
     outside="executor.swap_room",
 )(blocks.preempt)
 preemption_mode.also((_V1, block_manager("can_swap_in")))(blocks.never_if_given_up)
+preemption_mode.also("vllm.core.scheduler.Scheduler._schedule_swapped")(blocks.schedule_swapped)
 
 filled_blocks = around(
     "executor.filled_blocks",

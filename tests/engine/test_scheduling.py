@@ -136,6 +136,19 @@ def with_no_swap_space(model, **arguments):
     return completions(others), {str(output.stop_reason) for output in forked.outputs}
 
 
+def swaps_a_half_done_prefill(model, v2):
+    """The two prompts fill the cache, and the second has more left than a step takes."""
+    sizes = {**CHUNKED, **TIGHT, "num_gpu_blocks_override": 8}
+    engine = make_llm(model, preemption_mode="swap", use_v2_block_manager=v2, **sizes).llm_engine
+    for name, prompt in zip("ab", prompts_of(15, 100)):
+        engine.add_request(name, {"prompt_token_ids": prompt}, sampling())
+    finished, left = [], set()
+    for _ in range(50):
+        finished += [output for output in engine.step() if output.finished]
+        left |= {group.get_num_uncomputed_tokens() for group in engine.scheduler[0].swapped}
+    return completions(finished), left
+
+
 def preempts_in_any_mode(model):
     crowd(model, seed=0, preemption_mode="recompute")
     with_no_swap_space(model)
@@ -196,6 +209,7 @@ def run_all(model, drafts):
     for name, arguments in REFUSED.items():
         results[name] = attempt(make_llm, model, **arguments)
     results["no swap"] = [attempt(with_no_swap_space, model, **more) for more in ({}, V2)]
+    results["half done"] = [attempt(swaps_a_half_done_prefill, model, v2) for v2 in MANAGERS]
     results["chunk size"] = attempt(make_llm, model, **PREFIX, **{**CHUNKED, "block_size": 24})
     results.update({settings: attempt(crowded, model, *settings) for settings in CROWDS})
     return {**results, **with_and_without(CHECKS, model)}
@@ -263,6 +277,13 @@ SYMPTOMS = {
 @pytest.mark.parametrize("patch", CHECKS)
 def test_the_patch_is_needed(results, patch):
     assert_needed(results[patch], SYMPTOMS[patch])
+
+
+def test_a_half_done_prefill_comes_back_from_swap(results, tiny):
+    for result, left in map(outcome, results["half done"]):
+        assert max(left) > CHUNKED["max_num_batched_tokens"]
+        assert [len(completion.tokens) for completion in result] == [12, 12]
+        assert_matches(tiny("llama"), result)
 
 
 def test_with_no_swap_space_a_forked_request_fails_alone(results, tiny):

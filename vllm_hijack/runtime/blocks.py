@@ -35,11 +35,13 @@ def preempt(original: Any, self: Any, seq_group: Any, *args: Any, **kwargs: Any)
     """Preempt each request in a way that vLLM can resume, whatever `preemption_mode` says.
 
     It can't recompute a request of several sequences: an assertion ends the engine. So does a lack
-    of swap space. And it swaps a half-done prefill back in only for a step that fits all the rest,
-    which may never come.
+    of swap space. With prefix caching, a half-done prefill is recomputed too: swapping it in could
+    copy its unwritten blocks over those of another request with the same prefix.
     """
     mode, several = self.user_specified_preemption_mode, seq_group.num_seqs() > 1
-    swap = several or (mode == "swap" and not seq_group.is_prefill())
+    wanted = mode == "swap" if mode else seq_group.get_max_num_running_seqs() > 1
+    unsafe = seq_group.is_prefill() and self.cache_config.enable_prefix_caching
+    swap = several or (wanted and not unsafe)
     if swap and not self.block_manager.can_swap_out(seq_group):
         if several:
             return _give_up(self, seq_group)
@@ -49,6 +51,20 @@ def preempt(original: Any, self: Any, seq_group: Any, *args: Any, **kwargs: Any)
         return original(self, seq_group, *args, **kwargs)
     finally:
         self.user_specified_preemption_mode = mode
+
+
+def schedule_swapped(
+    original: Any, self: Any, budget: Any, curr_loras: Any, enable_chunking: bool = False
+) -> Any:
+    """Resume a half-done prefill by chunks, if a step that fits all the rest may never come.
+
+    vLLM waits for such a step, even if the rest is too long or new requests keep arriving.
+    """
+    first = self.swapped[0] if self.swapped else None
+    if first and first.is_prefill() and self.scheduler_config.chunked_prefill_enabled:
+        too_long = first.get_num_uncomputed_tokens() > budget.token_budget
+        enable_chunking |= too_long or bool(self.waiting)
+    return original(self, budget, curr_loras, enable_chunking)
 
 
 def _give_up(scheduler: Any, group: Any) -> Any:
