@@ -8,7 +8,9 @@ import socket
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import urlsplit
 
+import psutil
 import torch
 import torch.distributed
 
@@ -19,6 +21,7 @@ from vllm_hijack.core.settings import exported
 from vllm.distributed import parallel_state
 
 THREADS = "OMP_NUM_THREADS"
+_INTERFACE = "GLOO_SOCKET_IFNAME"
 
 
 @dataclass
@@ -60,7 +63,8 @@ def join(worker: Any) -> None:
         backend = "gloo"  # a group of one sends nothing, so it needs no vendor's library
     # gloo listens even in a group of one, and by default on the machine's public address.
     one_host = parallel.world_size == 1 or method.startswith("file:")
-    with exported({"GLOO_SOCKET_IFNAME": "lo"} if one_host else {}):
+    interface = "lo" if one_host else os.environ.get(_INTERFACE) or _interface_towards(method)
+    with exported({_INTERFACE: interface} if interface else {}):
         if not torch.distributed.is_initialized():
             _init_world(backend, method, worker.rank, parallel.world_size)
         parallel_state.init_distributed_environment(
@@ -69,6 +73,24 @@ def join(worker: Any) -> None:
         parallel_state.ensure_model_parallel_initialized(
             parallel.tensor_parallel_size, parallel.pipeline_parallel_size
         )
+
+
+def _interface_towards(method: str) -> str | None:
+    """The network interface that leads to the driver.
+
+    gloo would go by this machine's name, which often stands for a loopback address.
+    """
+    driver = urlsplit(method)
+    if driver.scheme != "tcp":
+        return None
+    family, kind, _, _, address = socket.getaddrinfo(
+        driver.hostname, driver.port, type=socket.SOCK_DGRAM
+    )[0]
+    with socket.socket(family, kind) as probe:
+        probe.connect(address)  # sends nothing
+        own = probe.getsockname()[0]
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, held in interfaces if own in [a.address for a in held]), None)
 
 
 def _init_world(backend: str, method: str, rank: int, size: int) -> None:

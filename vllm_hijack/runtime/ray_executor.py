@@ -15,9 +15,10 @@ from vllm_hijack.core.settings import CACHE_SPACE
 from vllm_hijack.runtime.distributed import THREADS
 from vllm_hijack.runtime.parallel_executor import ParallelExecutor, ParallelExecutorAsync
 
+from vllm import envs
 from vllm.executor.ray_gpu_executor import RayGPUExecutor, RayGPUExecutorAsync
 from vllm.executor.ray_utils import RayWorkerWrapper
-from vllm.utils import get_distributed_init_method, get_ip, get_open_port
+from vllm.utils import get_distributed_init_method, get_open_port
 
 _PLACEMENT_SECONDS = 60
 _PING_SECONDS = 1.0
@@ -39,6 +40,12 @@ def connect(address: str | None = None) -> None:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     if not ray.is_initialized():
         ray.init(address=address)
+
+
+def _own_address() -> str:
+    """The address by which the cluster knows this node."""
+    here = ray.get_runtime_context().get_node_id()
+    return next(node["NodeManagerAddress"] for node in ray.nodes() if node["NodeID"] == here)
 
 
 class RayExecutor(ParallelExecutor, RayGPUExecutor):
@@ -65,7 +72,9 @@ class RayExecutor(ParallelExecutor, RayGPUExecutor):
         nodes = [here, *(homes[worker] for worker in self.workers)]
         method = self.local_meeting_point
         if len(set(nodes)) > 1:
-            method = get_distributed_init_method(get_ip(), get_open_port())
+            # vLLM's own guess is the address that leads to the internet, if any does.
+            address = envs.VLLM_HOST_IP or _own_address()
+            method = get_distributed_init_method(address, get_open_port())
         arguments = [
             self._get_worker_kwargs(nodes[:rank].count(node), rank, method)
             for rank, node in enumerate(nodes)
@@ -107,9 +116,7 @@ class RayExecutor(ParallelExecutor, RayGPUExecutor):
 
     def _reserve(self, resource: str, size: int) -> Any:
         bundles = [{resource: 1.0} for _ in range(size)]
-        here = ray.get_runtime_context().get_node_id()
-        [node] = (node for node in ray.nodes() if node["NodeID"] == here)
-        bundles[0][f"node:{node['NodeManagerAddress']}"] = 0.001  # the driver's own share
+        bundles[0][f"node:{_own_address()}"] = 0.001  # the driver's own share
         self._own_group = ray.util.placement_group(bundles, strategy="PACK")
         if not self._own_group.wait(_PLACEMENT_SECONDS):
             raise UnsupportedError(
