@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from vllm_hijack import Capability, around
 from vllm_hijack.compat.requests import ranks_samples
-from vllm_hijack.isolation import outputs, prompt_logprobs, prompt_text, seeds, speculation
+from vllm_hijack.isolation import guard, outputs, prompt_logprobs, prompt_text, seeds, speculation
 
 _METADATA = "vllm.model_executor.sampling_metadata"
 _SAMPLER = "vllm.model_executor.layers.sampler"
@@ -100,4 +101,22 @@ def likeliest(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
     group = original(self, *args, **kwargs)
     if group.sampling_params.logprobs is None and ranks_samples(group.sampling_params):
         group.sampling_params.logprobs = 0
+    return group
+
+
+@around(
+    "requests.staged_min_tokens",
+    "vllm.engine.llm_engine.LLMEngine._create_sequence_group_with_sampling",
+    how="decorate",
+    needs=Capability.PIPELINE_PARALLEL,
+    outside="requests.likeliest",
+)
+def staged_min_tokens(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    """Honour `min_tokens` in a pipeline. The settings lose the end token on their way to it."""
+    group, staged = original(self, *args, **kwargs), self.parallel_config.pipeline_parallel_size > 1
+    params = group.sampling_params
+    # Multi-step scheduling takes no processors.
+    if staged and params.min_tokens and not self.scheduler_config.is_multi_step:
+        going_on = partial(guard.go_on, params.min_tokens, list(params.all_stop_token_ids))
+        params.logits_processors = [*(params.logits_processors or ()), going_on]
     return group

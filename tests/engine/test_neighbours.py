@@ -14,6 +14,7 @@ from support.engines import (
     complete,
     complete_async,
     completions,
+    generate_async,
     make_async_engine,
     make_llm,
     outcome,
@@ -231,6 +232,21 @@ def follows_an_aborted_prompt(given):
         assert complete(llm, SIX[:1], max_tokens=40)[0].tokens == expected.tokens
 
 
+def goes_on_in_a_pipeline(given):
+    from vllm_hijack.serving.bias import Bias
+
+    settings = {"min_tokens": 3, "ignore_eos": False, "logits_processors": [Bias({2: 100})]}
+    [result] = generate_async(given["text"], SIX[:1], settings, pipeline_parallel_size=2)
+    assert result.tokens.index(2) == 3
+
+
+def outgrows_the_cache(given):
+    llm = make_llm(given["text"], **TIGHT, preemption_mode="swap")
+    [result] = complete(llm, [LONG[0][:110]], max_tokens=18)
+    forks = run(llm, [LONG[0][:60]], [{"n": 3, "temperature": 1, "max_tokens": 60}])[0].outputs
+    return result, {(len(fork.token_ids), fork.stop_reason) for fork in forks}
+
+
 CHECKS = {
     "requests.own_seed": (seeds_hold, CHANGED),
     "requests.own_penalties": (penalties_hold, CHANGED),
@@ -244,6 +260,7 @@ CHECKS = {
     "requests.fail_alone": (fails_alone, "MemoryError: the cause"),
     "requests.swap_only": (swaps_out_its_only_request, r"len\(sampler_output\) == 1"),
     "requests.own_blocks": (follows_an_aborted_prompt, "== expected.tokens"),
+    "requests.staged_min_tokens": (goes_on_in_a_pipeline, r"index\(2\) == 3"),
     "requests.last_block": (fills_the_cache, "it never ends"),
 }
 SCORES = ("requests.prompt_rows", "requests.prompt_once")
@@ -252,6 +269,7 @@ SCORES = ("requests.prompt_rows", "requests.prompt_once")
 def run_all(given):
     adapted = {"adapters": (None, given["adapter"]), "enable_lora": True}
     return {
+        "outgrown": attempt(outgrows_the_cache, given),
         "scaled head": attempt(scores_in_parts, given, "granite"),
         "adapter": attempt(scores_in_parts, given, **adapted),
         "two workers": attempt(scores_in_parts, given, tensor_parallel_size=2),
@@ -297,3 +315,9 @@ def test_it_holds_with_the_patch_and_not_without(results, given, patch):
 def test_a_prompt_scored_in_parts_matches_transformers(results, given, case, models):
     for model, result in zip(models, outcome(results[case])):
         assert_matches(given[model], [result], greedy=False)
+
+
+def test_a_request_that_fills_the_cache_is_not_cut_short_in_silence(results):
+    single, forks = outcome(results["outgrown"])
+    assert len(single.tokens) == 18
+    assert all(length == 60 or "outgrew the cache" in reason for length, reason in forks)

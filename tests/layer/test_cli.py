@@ -183,7 +183,9 @@ def test_a_pack_that_starts_the_layer_while_it_is_imported_is_not_taken_half_bui
 
 
 def test_plan_takes_filters_of_ids_and_targets():
-    by_id, by_target = (report("plan", word)["patches"] for word in ("LoRA_", "get_attn_backend"))
+    by_id, by_target = (
+        report("plan", word)["patches"] for word in ("executor.LoRA_", "get_attn_backend")
+    )
     assert {p["id"] for p in by_id} == {
         f"executor.lora_{n}" for n in ("kernels", "prefixes", "scales")
     }

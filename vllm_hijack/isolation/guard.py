@@ -58,14 +58,18 @@ class Guard:
         logits.copy_(row)  # raises here for a result of the wrong kind or shape
         early = len(output) < self._min_tokens
         if self._local and (early or len(self._processors) > 1):  # a GPU must wait for this check
-            if early:
-                logits[self._stops] = float("-inf")
-            if not logits.max() > float("-inf"):
+            if not go_on(self._min_tokens, self._stops, output, logits).max() > float("-inf"):
                 raise UnsupportedError(
                     "min_tokens, allowed_token_ids and guided decoding together leave no token to "
                     "choose. Go without one of them."
                 )
         return logits
+
+
+def go_on(min_tokens: int, stops: list[int], output: Sequence[int], logits: Any) -> Any:
+    if len(output) < min_tokens:
+        logits[stops] = float("-inf")
+    return logits
 
 
 def guard_of(params: Any) -> Any:

@@ -5,6 +5,7 @@ Planning imports this file, so vLLM is imported only inside them.
 
 from __future__ import annotations
 
+import math
 from itertools import takewhile
 from typing import Any
 
@@ -41,7 +42,7 @@ def preempt(original: Any, self: Any, seq_group: Any, *args: Any, **kwargs: Any)
     mode, several = self.user_specified_preemption_mode, seq_group.num_seqs() > 1
     wanted = mode == "swap" if mode else seq_group.get_max_num_running_seqs() > 1
     unsafe = seq_group.is_prefill() and self.cache_config.enable_prefix_caching
-    swap = several or (wanted and not unsafe)
+    swap = several or (wanted and not unsafe and _could_come_back(self, seq_group))
     if swap and not self.block_manager.can_swap_out(seq_group):
         if several:
             return _give_up(self, seq_group)
@@ -51,6 +52,13 @@ def preempt(original: Any, self: Any, seq_group: Any, *args: Any, **kwargs: Any)
         return original(self, seq_group, *args, **kwargs)
     finally:
         self.user_specified_preemption_mode = mode
+
+
+def _could_come_back(scheduler: Any, group: Any) -> bool:
+    """Swapping in asks for a spare block. Without one, vLLM would cut the answer short."""
+    blocks, ahead = scheduler.block_manager, scheduler.scheduler_config.num_lookahead_slots
+    needed = math.ceil((group.seqs[0].get_len() + ahead) / blocks.block_size) + 1
+    return needed + blocks.watermark_blocks <= blocks.num_total_gpu_blocks
 
 
 def schedule_swapped(
@@ -87,7 +95,11 @@ def never_if_given_up(original: Any, self: Any, seq_group: Any, *args: Any, **kw
 
     if any(isinstance(sequence.stop_reason, Failed) for sequence in seq_group.get_seqs()):
         return AllocStatus.NEVER
-    return original(self, seq_group, *args, **kwargs)
+    verdict = original(self, seq_group, *args, **kwargs)
+    if verdict is AllocStatus.NEVER:  # which vLLM reports as if `max_tokens` had been reached
+        for sequence in seq_group.get_unfinished_seqs():
+            sequence.stop_reason = Failed("The samples outgrew the cache. Lower n or max_tokens.")
+    return verdict
 
 
 def mark_blocks_as_computed(

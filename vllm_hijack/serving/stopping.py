@@ -22,13 +22,12 @@ from starlette.middleware.cors import CORSMiddleware
 
 from vllm_hijack.core.errors import HijackError
 from vllm_hijack.core.log import logger
-from vllm_hijack.core.settings import exported, number
+from vllm_hijack.core.settings import DRAIN_SECONDS, exported, number
 from vllm_hijack.runtime import processes
 from vllm_hijack.serving.open_requests import Ending, OpenRequests, Tracking
 
 from vllm import envs
 
-DRAIN_SECONDS = "VLLM_HIJACK_DRAIN_SECONDS"
 # The drain and the exit together fit the 30 s that Kubernetes allows by default.
 _DRAIN, _EXIT = 20.0, 8.0
 # How long clients get to read their errors. It is part of the exit.
