@@ -6,6 +6,7 @@ from typing import Any
 
 from vllm_hijack import around
 from vllm_hijack.compat import requests
+from vllm_hijack.core.errors import UnsupportedError
 from vllm_hijack.isolation import guard
 from vllm_hijack.serving import arrival
 from vllm_hijack.startup import stages
@@ -49,6 +50,8 @@ def at_the_server(
     **k: Any,
 ) -> Any:
     if params is not None:
+        if not (isinstance(inputs, str) or requests.token_ids(inputs)):
+            raise UnsupportedError("The prompt is empty. Send at least one token.")
         arrival.check(self.model_config, requests.token_ids(inputs), params, lora_request)
     return original(self, request_id, inputs, params, lora_request, *a, **k)
 

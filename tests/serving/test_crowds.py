@@ -47,7 +47,8 @@ async def streams_add_up(client):
     ):
         whole = await ask(client, {**SMALL, **fields})
         assert "error" not in whole, whole
-        assert differential.difference(whole, await ask(client, {**SMALL, **fields}, True)) is None
+        differs = differential.difference(whole, await ask(client, {**SMALL, **fields}, True))
+        assert not differs, differs
 
 
 async def refuses_before_streaming(client):
@@ -166,7 +167,7 @@ def biases_at_once(models):
 
 
 CHECKS = {
-    "serving.replies": (served(streams_add_up), "prompt_text is not None"),
+    "serving.replies": (served(streams_add_up), "the stream was cut"),
     "serving.status_first": (served(refuses_before_streaming, "vision"), "status_code == 400"),
     "serving.aside": (served(tokenizes_elsewhere), "not in threads"),
     "serving.paced_prompts": (served(paces_many_prompts), r"max\(queued\)"),

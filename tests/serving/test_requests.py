@@ -206,6 +206,7 @@ def nested(depth):
     [
         ({"n": 16385, "temperature": 1}, "16384"),
         *([] if since("0.6.4") else [({"n": 9, "temperature": 1}, "max_num_seqs=8")]),
+        ({"prompt": ""}, "prompt is empty"),
         ({"prompt": [5, -1]}, "token id -1"),
         ({"prompt": [[VOCABULARY]]}, f"token id {VOCABULARY}"),
         ({"prompt": "a " * 2**20}, "1048576 characters"),

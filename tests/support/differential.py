@@ -120,6 +120,8 @@ async def ask(client, body, stream=False):
     reply = await asyncio.wait_for(client.post(route, json=body), 600)
     if reply.status_code != 200:
         return {"error": f"{reply.status_code} {reply.text[:300]}"}
+    if stream and not reply.text.endswith("data: [DONE]\n\n"):
+        return {"error": "the stream was cut"}
     events = reply.text.split("\n\n")[:-2] if stream else [reply.text]
     answer = {}
     for event in (json.loads(event.removeprefix("data: ")) for event in events):

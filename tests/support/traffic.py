@@ -102,6 +102,7 @@ def request(chance, *, adapters=(), images=False, forks=True, guides=False):
             content.append(image_part(chance.randrange(5)))
         body["messages"] = [{"role": "user", "content": content}]
         maybe(0.4, logprobs=[True], top_logprobs=[0, 1, 4])
+        maybe(0.1, echo=[True], add_generation_prompt=[False, True])
     else:
         make = chance.choice([_text, _ids])
         prompts = [make(chance, length) for _ in range(chance.choice([1, 1, 1, 2, 5]))]

@@ -124,12 +124,12 @@ class _Stream:
 
 
 async def once_accepted(original: Any, self: Any, request: Any, raw_request: Any = None) -> Any:
-    """Only the engine can check an adapter or an image, so a stream's 200 waits for its word."""
+    """Only the engine can check an adapter, an image or a priority, so a stream's 200 waits."""
     from vllm.entrypoints.openai.protocol import ErrorResponse
 
     reply = await original(self, request, raw_request)
     plain = self._is_model_supported(request.model) and not self.model_config.is_multimodal_model
-    if plain or not isinstance(reply, AsyncGenerator):
+    if (plain and not getattr(request, "priority", 0)) or not isinstance(reply, AsyncGenerator):
         return reply
     first = await reply.__anext__()
     if first.startswith('data: {"error"'):
