@@ -10,6 +10,7 @@ from vllm_hijack.runtime import blocks
 
 _INIT = "vllm.engine.llm_engine.LLMEngine.__init__"
 _EXECUTOR = "vllm.executor.gpu_executor.GPUExecutor"
+_ALLOCATOR = "vllm.core.block.prefix_caching_block.PrefixCachingBlockAllocator"
 _SCHEDULER = "vllm.core.scheduler.Scheduler"
 
 fail_alone = around(
@@ -83,11 +84,12 @@ def nothing_to_draft(original: Any, self: Any, execute_model_req: Any, skip_prop
 
 own_blocks = around(
     "requests.own_blocks",
-    "vllm.core.block.prefix_caching_block.PrefixCachingBlockAllocator.promote_to_immutable_block",
+    f"{_ALLOCATOR}.promote_to_immutable_block",
     how="decorate",
     needs=Capability.PREFIX_CACHING,
     requires="executor.filled_blocks",
 )(blocks.promote)
+own_blocks.also(f"{_ALLOCATOR}.swap_in")(blocks.swap_in)
 own_blocks.also(
     {
         "0.6.2": "vllm.core.block_manager_v1.BlockSpaceManagerV1._promote_last_block",

@@ -20,6 +20,7 @@ from support.engines import (
     outcome,
     prompts_of,
     sampling,
+    succeeded,
 )
 from support.process import fresh
 from support.reference import assert_matches
@@ -47,7 +48,7 @@ def run(llm, prompts, settings, **options):
 
 
 def tokens(results):
-    return [[list(output.token_ids) for output in result.outputs] for result in results]
+    return [[list(output.token_ids) for output in result.outputs] for result in succeeded(results)]
 
 
 def assert_as_alone(llm, prompts, settings):

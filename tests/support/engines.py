@@ -63,6 +63,14 @@ def sampling(**settings):
     return SamplingParams(**{**defaults, "detokenize": False, **settings})
 
 
+def succeeded(results):
+    """A request that fails in a step ends alone, and `LLM.generate` raises nothing for it."""
+    for output in (output for result in results for output in result.outputs):
+        if output.finish_reason == "abort":
+            raise RuntimeError(output.stop_reason)
+    return results
+
+
 def completions(results):
     return [
         Completion(
@@ -70,7 +78,7 @@ def completions(results):
             list(output.token_ids),
             [{token: entry.logprob for token, entry in step.items()} for step in output.logprobs],
         )
-        for result in results
+        for result in succeeded(results)
         for output in result.outputs
     ]
 

@@ -27,6 +27,8 @@ CACHE_SPACE = "VLLM_CPU_KVCACHE_SPACE"
 STEP_SECONDS = "VLLM_ENGINE_ITERATION_TIMEOUT_S"
 #: Internal: a driver's whole profile as JSON, for workers that may not have its file.
 HANDOVER = "VLLM_HIJACK_HANDOVER"
+#: Internal: the server's process id, by which its children know it.
+SERVER_PID = "VLLM_HIJACK_SERVER_PID"
 _LONGEST = 1024
 
 

@@ -148,6 +148,12 @@ def promote(original: Any, self: Any, block: Any) -> int:
     return original(self, block)
 
 
+def swap_in(original: Any, self: Any, blocks: list[Any]) -> None:
+    for block in blocks:  # they are filed by their tokens again, so `promote`'s own hash must go
+        block._cached_content_hash = None
+    original(self, blocks)
+
+
 def promote_on_v1(original: Any, self: Any, seq: Any, last_block: Any) -> Any:
     key, allocator = seq.hash_of_block(seq.n_blocks - 1), self.gpu_allocator
     other = allocator.cached_blocks.get(key) or allocator.evictor.free_table.get(key)

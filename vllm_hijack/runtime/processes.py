@@ -16,11 +16,10 @@ from vllm_hijack import layer
 from vllm_hijack.core.capability import Capability
 from vllm_hijack.core.errors import PatchError
 from vllm_hijack.core.log import logger
+from vllm_hijack.core.settings import SERVER_PID
 
 #: The method by which a patched worker gives its plan.
 ROLL_CALL = "vllm_hijack_plan"
-#: Internal: the server's process id, by which its children know it.
-SERVER = "VLLM_HIJACK_SERVER_PID"
 #: How often an engine's workers are checked.
 HEALTH_SECONDS = 0.5
 # How long a step gets to report a worker's death itself.
@@ -75,7 +74,7 @@ def leave_servers_group() -> None:
 
     Open requests still need the child, and the server ends it once they are over.
     """
-    if os.environ.get(SERVER) == str(os.getppid()):
+    if os.environ.get(SERVER_PID) == str(os.getppid()):
         os.setpgid(0, 0)
         signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # it may still log to the terminal
         signal.set_wakeup_fd(

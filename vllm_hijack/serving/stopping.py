@@ -22,7 +22,7 @@ from starlette.middleware.cors import CORSMiddleware
 
 from vllm_hijack.core.errors import HijackError
 from vllm_hijack.core.log import logger
-from vllm_hijack.core.settings import DRAIN_SECONDS, exported, number
+from vllm_hijack.core.settings import DRAIN_SECONDS, SERVER_PID, exported, number
 from vllm_hijack.runtime import processes
 from vllm_hijack.serving.open_requests import Ending, OpenRequests, Tracking
 
@@ -76,7 +76,7 @@ async def run(server: Awaitable[None]) -> None:
     _drain_seconds()  # a mistyped value stops the start before any weight loads
     leaving = _Exit()
     try:
-        with exported({processes.SERVER: str(os.getpid())}):
+        with exported({SERVER_PID: str(os.getpid())}):
             await server
     except BaseException:  # such as a signal while the model loads
         for process in processes.servers_own():
