@@ -69,8 +69,9 @@ def scored(result):
 
 def seeds_hold(given):
     seeded = [{"temperature": 1, "seed": seed, "max_tokens": 30} for seed in range(6)]
-    for engine in (TIGHT, CHUNKED):
-        assert_as_alone(make_llm(given["text"], **engine), SIX, seeded)
+    draft = {"speculative_model": given["text"], "num_speculative_tokens": 2}
+    for engine in (TIGHT, CHUNKED, {**TIGHT, **draft, "use_v2_block_manager": True}):
+        assert_as_alone(make_llm(given["text"], **engine), SIX, [{}, *seeded[1:]])
     seeded[0]["n"] = 3
     assert_as_alone(make_llm(given["text"]), SIX, seeded)
 

@@ -37,6 +37,8 @@ MODES = {
             "chunks": _CHUNKED,
             "chunks and preemption": f"{_CHUNKED} {_TIGHT}",
             "prefixes": _PREFIX,
+            "prefixes and preemption": f"{_PREFIX} {_TIGHT}",
+            "prefixes and preemption on v2": f"{_PREFIX} {_TIGHT} {_V2}",
             "everything": f"{_CHUNKED} {_PREFIX} {_TIGHT}",
             "everything on v2": f"{_CHUNKED} {_PREFIX} {_TIGHT} {_V2}",
             "everything with swap": f"{_CHUNKED} {_PREFIX} {_SWAP} {_V2}",
@@ -128,7 +130,7 @@ async def ask(client, body, stream=False):
         if "error" in event:
             return event
         answer["usage"] = event.get("usage")
-        answer["prompt"] = _scores(event.get("prompt_logprobs"))
+        answer["prompt"] = "prompt_logprobs" in body and _scores(event.get("prompt_logprobs"))
         for choice in event["choices"]:
             _add(answer.setdefault(choice["index"], {}), choice, "prompt_logprobs" in body)
     answer["usage"] = {k: v for k, v in (answer["usage"] or {}).items() if v is not None}

@@ -8,6 +8,8 @@ from vllm_hijack.compat.requests import sequences_of
 
 # More rows of noise than a step of like requests draws with vLLM's default `max_num_seqs`.
 _MOST_ROWS = 512
+#: On a request's settings: its length when it was last recomputed, and the generator's state then.
+_RESUMED = "hijack_resumed"
 
 
 def prepare_groups(
@@ -22,7 +24,7 @@ def prepare_groups(
     """vLLM seeds a generator at every prefill, even at one that recomputes a preempted request."""
     known = generators or {}
     resumed = {
-        index: known[group.request_id]
+        index: _rewound(known[group.request_id], group)
         for index, group in enumerate(seq_group_metadata_list)
         if group.is_prompt and group.request_id in known
         if any(data.get_output_len() for data in group.seq_data.values())
@@ -31,6 +33,16 @@ def prepare_groups(
     for index, generator in resumed.items():
         known[seq_group_metadata_list[index].request_id] = prepared[0][index].generator = generator
     return prepared
+
+
+def _rewound(generator: Any, group: Any) -> Any:
+    """A draft model's prefill shares the generator, and must repeat the same draw, not add one."""
+    [data], notes = group.seq_data.values(), vars(group.sampling_params)
+    length, state = notes.get(_RESUMED, (None, None))
+    if length == data.get_output_len():
+        return generator.set_state(state)
+    notes[_RESUMED] = data.get_output_len(), generator.get_state()
+    return generator
 
 
 def multinomial(original: Any, probs: Any, num_samples: int, seq_groups: Any = None) -> Any:
