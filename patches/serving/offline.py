@@ -1,0 +1,54 @@
+"""What the OpenAI server does to a prompt, and `LLM` and the engines don't."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from vllm_hijack import around
+from vllm_hijack.checkpoint import setting
+from vllm_hijack.compat.configs import given_to
+from vllm_hijack.serving import offline
+
+_PREPROCESSOR = "vllm.inputs.preprocess.InputPreprocessor"
+_TAKES = [f"(self, request_id, {prompt}, params, ...)" for prompt in ("inputs", "prompt")]
+
+
+@around("serving.chat_ids", "vllm.entrypoints.llm.LLM.chat")
+def chat_ids(original: Any, self: Any, messages: Any, *args: Any, **kwargs: Any) -> Any:
+    """Give `LLM.chat` the ids of `apply_chat_template`. vLLM adds a second BOS token to them."""
+    with setting(offline.FROM_TEMPLATE, True):
+        return original(self, messages, *args, **kwargs)
+
+
+@chat_ids.also(f"{_PREPROCESSOR}._tokenize_prompt")
+def tokenize(original: Any, self: Any, prompt: str, request_id: str, lora_request: Any) -> Any:
+    if not offline.FROM_TEMPLATE.get():
+        return original(self, prompt, request_id, lora_request)
+    tokenizer = self.get_tokenizer_group().get_lora_tokenizer(lora_request)
+    return tokenizer.encode(prompt, add_special_tokens=False)
+
+
+@around("serving.truncate_prompt", "vllm.engine.llm_engine.LLMEngine.add_request", expect=_TAKES)
+def truncate_prompt(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Honour `truncate_prompt_tokens` in `LLM` and the engines. Only vLLM's server reads it."""
+    with setting(offline.PARAMS, getattr(given_to(original, args, kwargs), "params", None)):
+        return original(*args, **kwargs)
+
+
+@truncate_prompt.also(
+    "vllm.engine.async_llm_engine._AsyncLLMEngine.add_request_async",
+    expect=[f"async {signature}" for signature in _TAKES],
+)
+async def add_async(original: Any, *args: Any, **kwargs: Any) -> Any:
+    with setting(offline.PARAMS, getattr(given_to(original, args, kwargs), "params", None)):
+        return await original(*args, **kwargs)
+
+
+@truncate_prompt.also(f"{_PREPROCESSOR}.preprocess", expect="(self, ...)")
+def preprocess(original: Any, *args: Any, **kwargs: Any) -> Any:
+    return offline.truncated(original(*args, **kwargs), kwargs.get("prompt_adapter_request"))
+
+
+@truncate_prompt.also(f"{_PREPROCESSOR}.preprocess_async", expect="async (self, ...)")
+async def preprocess_async(original: Any, *args: Any, **kwargs: Any) -> Any:
+    return offline.truncated(await original(*args, **kwargs), kwargs.get("prompt_adapter_request"))

@@ -1,0 +1,37 @@
+"""The token ids of a prompt that reaches an engine without passing the OpenAI server."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from typing import Any
+
+from vllm_hijack.core.errors import UnsupportedError
+
+#: A chat template wrote the text that is being tokenized, with every special token that it needs.
+FROM_TEMPLATE: ContextVar[bool] = ContextVar("from_template", default=False)
+#: The settings of the request that is being added. vLLM doesn't give them to its preprocessor.
+PARAMS: ContextVar[Any] = ContextVar("params", default=None)
+
+
+def truncated(inputs: Any, prompt_adapter_request: Any) -> Any:
+    """A tokenized prompt, cut to its last `truncate_prompt_tokens`.
+
+    Images have no tokens of their own yet, so a prompt that the server has cut is short enough.
+    """
+    if not (keep := getattr(PARAMS.get(), "truncate_prompt_tokens", None)):
+        return inputs
+    # Where there is an encoder, it takes the prompt. From 0.6.4 it has inputs of its own.
+    holder = inputs.get("encoder", inputs)
+    side = "encoder_" if "encoder_prompt_token_ids" in holder else ""
+    ids = holder[f"{side}prompt_token_ids"]
+    virtual = getattr(prompt_adapter_request, "prompt_adapter_num_virtual_tokens", 0)
+    if len(ids) - virtual <= keep:
+        return inputs
+    if data := holder.get(f"{side}multi_modal_data"):
+        raise UnsupportedError(
+            f"truncate_prompt_tokens={keep} would cut a prompt of {len(ids) - virtual} tokens "
+            f"that has {' and '.join(data)} input, and might cut its placeholders. Shorten the "
+            "text yourself."
+        )
+    holder[f"{side}prompt_token_ids"] = [*ids[:virtual], *ids[-keep:]]
+    return inputs
