@@ -153,6 +153,12 @@ _step(
     "config.tokenizer",
     "Let an old tokenizer, such as ChatGLM's, take the `padding_side` that transformers passes.",
 )
+weight_files = _step(
+    stages.load_model,
+    "registry.weight_files",
+    "Name a weights file that is cut short, empty, missing or only a Git LFS pointer.",
+)
+within(weight_files, stages.check_engine)
 _step(
     stages.load_model,
     "registry.own_head",
@@ -182,4 +188,9 @@ _step(
     """Refuse a parameter that no tensor filled, where vLLM would run on uninitialised memory.
 
     For a class that was chosen by `model_type`, also refuse a tensor that it doesn't read.""",
+)
+_step(
+    stages.build_model,
+    "registry.shapes",
+    "Refuse a tensor of another shape than the config gives it. vLLM cuts one that is too large.",
 )

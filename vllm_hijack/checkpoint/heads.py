@@ -2,36 +2,20 @@
 
 from __future__ import annotations
 
-import zipfile
-from collections.abc import Iterator
-from functools import partial
-from typing import Any, Callable
+from typing import Any
 
 import torch
-from safetensors import safe_open
 
+from vllm_hijack.checkpoint.files import FORMATS, entries, weight_files
 from vllm_hijack.checkpoint.tensors import HEAD
 from vllm_hijack.core.log import logger
-
-from vllm.config import LoadConfig, LoadFormat
-from vllm.model_executor.model_loader.loader import DefaultModelLoader
-
-# The formats that read a checkpoint's own files, and the format that finds those files.
-_FORMATS = {
-    LoadFormat.AUTO: LoadFormat.AUTO,
-    LoadFormat.BITSANDBYTES: LoadFormat.AUTO,
-    LoadFormat.NPCACHE: LoadFormat.NPCACHE,
-    LoadFormat.PT: LoadFormat.PT,
-    LoadFormat.SAFETENSORS: LoadFormat.SAFETENSORS,
-}
-
-Entry = tuple[str, list[int], Callable[[], torch.Tensor]]
 
 
 def untie_if_different(model_config: Any, load_config: Any) -> None:
     """Before the model is built, untie its config if the checkpoint's head is no mere copy."""
     text = model_config.hf_text_config
-    if not getattr(text, "tie_word_embeddings", False) or load_config.load_format not in _FORMATS:
+    readable = load_config.load_format in FORMATS and load_config.load_format != "mistral"
+    if not (readable and getattr(text, "tie_word_embeddings", False)):
         return
     files, safe = weight_files(model_config, load_config)
     stored = [entry for file in files for entry in entries(file, safe)]
@@ -49,41 +33,6 @@ def untie_if_different(model_config: Any, load_config: Any) -> None:
             )
             text.tie_word_embeddings = model_config.hf_config.tie_word_embeddings = False
             return
-
-
-def weight_files(model_config: Any, load_config: Any) -> tuple[list[str], bool]:
-    """The checkpoint's files, downloaded if need be, and whether they are safetensors."""
-    finder = DefaultModelLoader(
-        LoadConfig(
-            load_format=_FORMATS[load_config.load_format],
-            download_dir=load_config.download_dir,
-            ignore_patterns=load_config.ignore_patterns,
-        )
-    )
-    return finder._prepare_weights(model_config.model, model_config.revision, True)[1:]
-
-
-def entries(file: str, safe: bool) -> list[Entry]:
-    """Each tensor's name and shape, and a function that reads it."""
-    return list((_of_safetensors if safe else _of_pickle)(file))
-
-
-def _of_safetensors(file: str) -> Iterator[Entry]:
-    def read(name: str) -> torch.Tensor:
-        with safe_open(file, "pt") as tensors:
-            return tensors.get_tensor(name)
-
-    with safe_open(file, "pt") as tensors:
-        for name in tensors.keys():  # noqa: SIM118, since it is no dict
-            yield name, tensors.get_slice(name).get_shape(), partial(read, name)
-
-
-def _of_pickle(file: str) -> Iterator[Entry]:
-    def state() -> dict[str, torch.Tensor]:
-        return torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
-
-    for name, tensor in state().items():
-        yield name, list(tensor.shape), partial(lambda name: state()[name], name)
 
 
 def same(first: torch.Tensor, second: torch.Tensor, dtype: torch.dtype) -> bool:

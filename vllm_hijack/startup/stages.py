@@ -62,8 +62,8 @@ def make_model_config(original: Any, self: Any) -> Any:
 
 
 def read_config(original: Any, model: Any, trust_remote_code: bool, *a: Any, **k: Any) -> Any:
-    """4. Read config.json, while config.spelling and registry.own_code act on transformers."""
-    from vllm_hijack.checkpoint import remote
+    """4. Read config.json, while the patches in `patches/config` act on transformers."""
+    from vllm_hijack.checkpoint import remote, values
     from vllm_hijack.checkpoint.config import normalise
     from vllm_hijack.models.native.configs import lent_to_transformers
     from vllm_hijack.models.windows import hide_from_vllm
@@ -75,6 +75,9 @@ def read_config(original: Any, model: Any, trust_remote_code: bool, *a: Any, **k
     call, where = inspect.signature(original).bind(model, trust_remote_code, *a, **k), {}
     if folder := remote.only_in_download_dir(str(model), call.arguments.get("revision")):
         call.arguments["config_format"], where["cache_dir"] = ConfigFormat.HF, folder
+    if on("config.values"):
+        for given in (call.arguments, call.arguments.get("kwargs", {})):
+            given.update(values.as_meant(given, source="the engine's arguments"))
     lent = lent_to_transformers() if on("config.native_classes") else nullcontext()
     with lent, setting(FOR_VLLM, True):
         config = original(*call.args, **call.kwargs, **where)
@@ -83,7 +86,8 @@ def read_config(original: Any, model: Any, trust_remote_code: bool, *a: Any, **k
     if on("attention.gemma2_context"):
         hide_from_vllm(config)
     if on("config.normalise"):
-        normalise(config, {**call.arguments, **k})  # from 0.6.4 the rope arguments are among **k
+        # From 0.6.4 the rope arguments are among the keywords.
+        normalise(config, {**call.arguments, **call.kwargs})
         configs.name_rope_kinds(config)
     return config
 
@@ -125,6 +129,7 @@ def choose_route(original: Any, self: Any, limit_mm_per_prompt: Any) -> Any:
 
 def check_engine(original: Any, self: Any) -> None:
     """8. All of the engine's configs are made. Refuse what can't run, and complete the facts."""
+    from vllm_hijack.checkpoint import files
     from vllm_hijack.models import resolve
     from vllm_hijack.models.backend.engine import fit
     from vllm_hijack.serving.arrival import Limits
@@ -156,6 +161,8 @@ def check_engine(original: Any, self: Any) -> None:
             refusals.by_static_shapes(self)
         if on("registry.limits"):
             refusals.by_class(self, own)
+        if on("registry.weight_files"):
+            files.check_early(own, self.load_config)
     if on("serving.arrival"):
         facts_of(model).limits = Limits.of(self)
 
@@ -176,14 +183,17 @@ def load_tokenizer(original: Any, tokenizer_name: Any, *args: Any, **kwargs: Any
 
 def load_model(original: Any, **parts: Any) -> Any:
     """11. Build the model by stage 12, and fill it with the checkpoint's tensors."""
+    from vllm_hijack.checkpoint.files import naming_the_file
     from vllm_hijack.checkpoint.heads import untie_if_different
     from vllm_hijack.models import resolve, windows
 
     given = configs.given_to(original, (), parts)
-    # The Transformers backend unties as it loads.
-    if on("registry.own_head") and not resolve.route_of(given.model_config).hf_class:
-        untie_if_different(given.model_config, given.load_config)
-    model = original(**parts)
+    source = given.model_config, given.load_config
+    with naming_the_file(*source) if on("registry.weight_files") else nullcontext():
+        # The Transformers backend unties as it loads.
+        if on("registry.own_head") and not resolve.route_of(given.model_config).hf_class:
+            untie_if_different(*source)
+        model = original(**parts)
     if on("attention.layer_windows"):
         windows.set_windows(model, given.model_config)
     return model
@@ -192,20 +202,30 @@ def load_model(original: Any, **parts: Any) -> Any:
 def build_model(original: Any, *args: Any, **kwargs: Any) -> Any:
     """12. Build the class that registry.resolve gives, and set up the way in for its tensors.
 
-    They pass the repairs, then the older layout, then the audit, which sees the class's own names.
+    They pass the repairs, then the older layout, and then the check of shapes and the audit, which
+    see the class's own names.
     """
-    from vllm_hijack.models import audit, repairs, resolve, rotary, weights
+    from vllm_hijack.checkpoint.values import naming_sizes
+    from vllm_hijack.models import audit, repairs, resolve, rotary, shapes, weights
 
     given = configs.given_to(original, args, kwargs)
     config, outermost = given.model_config, configs.is_outermost(given)
     module = on("registry.repairs") and outermost and resolve.stock_module(config)
-    with repairs.pretending(families.by_module(module), config) if module else nullcontext():
+    naming = naming_sizes(config.hf_text_config) if on("registry.shapes") else nullcontext()
+    with (
+        naming,
+        repairs.pretending(families.by_module(module), config) if module else nullcontext(),
+    ):
         model = original(*args, **kwargs)
     # Under these formats the first `load_weights` is a trainer's, and may be partial.
     reads = outermost and given.load_config.load_format not in ("dummy", "sharded_state")
     loads, family = hasattr(model, "load_weights"), families.by_type(config.hf_config.model_type)
-    if on("registry.audit") and loads and reads and not resolve.route_of(config).hf_class:
+    # The Transformers backend makes these checks in its own loader.
+    checked = loads and reads and not resolve.route_of(config).hf_class
+    if on("registry.audit") and checked:
         audit.audit_first_load(model, config, strict=resolve.route_of(config).kind == "model_type")
+    if on("registry.shapes") and checked:
+        shapes.check_first_load(model, config)
     if on("registry.layouts") and loads and (family.older_names or family.experts):
         weights.load_through(model, partial(weights.in_older_layout, family))
     if module:

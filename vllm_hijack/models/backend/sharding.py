@@ -45,6 +45,9 @@ class Linear(nn.Linear):
     def gather(self, y: torch.Tensor) -> torch.Tensor:
         return tensor_model_parallel_all_gather(y)
 
+    def whole_shape(self, name: str) -> list[int]:
+        return [self.out_features, self.in_features] if name == "weight" else [self.out_features]
+
     def part_of(self, name: str, whole: torch.Tensor) -> torch.Tensor:
         """This rank's part of the weight or the bias."""
         if self.style.startswith("colwise"):

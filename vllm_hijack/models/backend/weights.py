@@ -40,7 +40,7 @@ def load(model: Any, weights: Iterable[tuple[str, Tensor]]) -> None:
     """Fill every parameter, or raise UnsupportedError naming what is missing or left over."""
     targets = model.state_dict(keep_vars=True)
     buffers = dict(model.named_buffers(remove_duplicate=False))
-    ignored = model._keys_to_ignore_on_load_unexpected or ()
+    ignored = [*(model._keys_to_ignore_on_load_unexpected or ()), *_draft_layers(model.config)]
     filled: set[Tensor] = set()
     check = Check(type(model).__name__)
     for saved, tensor in weights:
@@ -58,14 +58,22 @@ def load(model: Any, weights: Iterable[tuple[str, Tensor]]) -> None:
     check.finish()
 
 
+def _draft_layers(config: Any) -> list[str]:
+    """Patterns of the layers for multi-token prediction, which are stored after the model's own."""
+    text = config.get_text_config()
+    count = getattr(text, "num_nextn_predict_layers", None) or 0
+    return [rf"\blayers\.{text.num_hidden_layers + index}\." for index in range(count)]
+
+
 def _copy(model: Any, name: str, tensor: Tensor, filled: set[Tensor], check: Check) -> Tensor:
     path, _, leaf = name.rpartition(".")
     owner = model.get_submodule(path)
     target = getattr(owner, leaf)
-    if isinstance(owner, Linear) and owner.ranks > 1:
-        tensor = owner.part_of(leaf, tensor)
-    if not check.shape_fits(name, tensor.shape, target.shape):
+    split = isinstance(owner, Linear) and owner.ranks > 1
+    if not check.shape_fits(name, tensor.shape, owner.whole_shape(leaf) if split else target.shape):
         return target
+    if split:
+        tensor = owner.part_of(leaf, tensor)
     if target in filled:
         if same(target, tensor, target.dtype):
             return target

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from vllm_hijack.checkpoint.tensors import Check
+from vllm_hijack.core.errors import UnsupportedError
 
 from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 from vllm.model_executor.models.utils import PPMissingLayer
@@ -48,6 +49,8 @@ def load(model: Any, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
             continue
         try:
             getattr(parameter, "weight_loader", default_weight_loader)(parameter, tensor, *part)
+        except UnsupportedError:
+            raise
         except (AssertionError, RuntimeError) as error:
             check.others.append(f"{stored}, of shape {list(tensor.shape)}, gives {error!r}")
     check.finish("If they are quantised, vLLM may not know the method.")
