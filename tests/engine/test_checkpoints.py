@@ -227,7 +227,7 @@ def skipped(checkpoints):
 SYMPTOMS = {
     "config.spelling": WRONG_RESULT,
     "registry.audit": NOT_REFUSED,
-    "registry.layouts": "KeyError: .*experts.down_proj",
+    "registry.layouts": "it has .*experts.down_proj",
     "registry.own_head": WRONG_RESULT,
 }
 

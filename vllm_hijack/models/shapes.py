@@ -126,7 +126,7 @@ class _Load:
 def _past_the_last_layer(name: str, config: Any) -> bool:
     """Multimodal classes drop an image encoder's last layers on purpose, and these with them."""
     for key, pattern in _LAYERS.items():
-        part = getattr(config, key, config if key == "text_config" else None)
+        part: Any = getattr(config, key, config if key == "text_config" else None)
         if (layer := pattern.search(name)) and hasattr(part, "num_hidden_layers"):
             return int(layer[1]) >= part.num_hidden_layers
     return False
