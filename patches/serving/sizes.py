@@ -84,6 +84,7 @@ def without_text(original: Any, self: Any, seq: Any, sampling_params: Any) -> No
     "serving.failed_arrival",
     "vllm.engine.async_llm_engine._AsyncLLMEngine.add_request_async",
     expect="async (self, request_id, ...)",
+    outside="serving.truncate_prompt",
 )
 async def failed_arrival(original: Any, self: Any, request_id: str, *a: Any, **k: Any) -> None:
     """Fail only the request that can't be added. Any error but ValueError ends the async engine."""

@@ -142,7 +142,7 @@ SYMPTOMS = {
     "registry.limits": NOT_REFUSED,
     "registry.old_names": "cannot import name 'make_batched_images'"
     "|Qwen2VLForConditionalGeneration.* (are not supported|failed to be inspected)",
-    "registry.repairs": "Attempted to load weight",
+    "registry.repairs": "k_norm.weight has the shape",
 }
 
 

@@ -249,6 +249,28 @@ def outgrows_the_cache(given):
     return result, {(len(fork.token_ids), fork.stop_reason) for fork in forks}
 
 
+def chunks_a_prompt_with_an_adapter(given):
+    """By their ids, these are late prompts of a request to the server, and so share steps."""
+    engine = make_llm(given["text"], enable_lora=True, max_num_seqs=8).llm_engine
+    forks = sampling(n=3, temperature=1, max_tokens=20)
+    engine.add_request("cmpl-a-8", {"prompt_token_ids": SIX[0]}, forks)
+    engine.step()
+    [adapter] = requests_for([given["adapter"]])
+    engine.add_request("cmpl-a-9", {"prompt_token_ids": LONG[0]}, sampling(), lora_request=adapter)
+    return completions([r for _ in range(16) for r in engine.step() if r.finished])
+
+
+def breaks_for_good(given):
+    async def serve():
+        engine = make_async_engine(given["text"])
+        model = engine.engine.model_executor.driver_worker.model_runner.model
+        model.register_forward_pre_hook(lambda *_: 1 / 0)
+        [error] = await asyncio.gather(complete_async(engine), return_exceptions=True)
+        return repr(error), engine.errored
+
+    return asyncio.run(serve())
+
+
 CHECKS = {
     "requests.own_seed": (seeds_hold, CHANGED),
     "requests.own_penalties": (penalties_hold, CHANGED),
@@ -271,6 +293,8 @@ SCORES = ("requests.prompt_rows", "requests.prompt_once")
 def run_all(given):
     adapted = {"adapters": (None, given["adapter"]), "enable_lora": True}
     return {
+        "chunked adapter": attempt(chunks_a_prompt_with_an_adapter, given),
+        "broken": attempt(breaks_for_good, given),
         "outgrown": attempt(outgrows_the_cache, given),
         "scaled head": attempt(scores_in_parts, given, "granite"),
         "adapter": attempt(scores_in_parts, given, **adapted),
@@ -323,3 +347,11 @@ def test_a_request_that_fills_the_cache_is_not_cut_short_in_silence(results):
     single, forks = outcome(results["outgrown"])
     assert len(single.tokens) == 18
     assert all(length == 60 or "outgrew the cache" in reason for length, reason in forks)
+
+
+def test_a_heavy_prompt_with_an_adapter_is_chunked_beside_samples(results, given):
+    assert_matches(given["merged"], results["chunked adapter"])
+
+
+def test_an_engine_that_fails_for_every_request_dies_of_its_own_error(results):
+    assert outcome(results["broken"]) == ("ZeroDivisionError('division by zero')", True)

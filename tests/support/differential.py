@@ -246,9 +246,8 @@ async def run(connect, models, kind, modes, seeds, count, guides=False):
     if any(found.values()):
         async with connect(*options_of(models, kind)) as plain:
             for mode, own in found.items():
-                found[mode] = [
-                    (body, what)
-                    for body, what in own
-                    if what.startswith("error") or not await is_near_tie(plain, body)
-                ]
+                for body, what in list(own):
+                    if not what.startswith("error") and await is_near_tie(plain, body):
+                        print(f"{mode}: a near tie at {what}", file=sys.stderr)
+                        own.remove((body, what))
     return found

@@ -69,7 +69,8 @@ def _retry(worker: Any, step: Any, error: Exception) -> tuple[list[Any], dict[st
     """Run the step in halves. Returns an output for each request, and why some have none."""
     from vllm.sequence import CompletionSequenceGroupOutput
 
-    traceback.clear_frames(error.__traceback__)  # they may hold what filled the memory
+    # They may hold what filled the memory. The first is our caller's, which clearing would close.
+    traceback.clear_frames(error.__traceback__ and error.__traceback__.tb_next)
     failed: dict[str, Failed] = {}
 
     def run(groups: list[Any]) -> list[Any]:

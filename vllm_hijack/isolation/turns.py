@@ -78,6 +78,8 @@ class Turns:
             scheduler.scheduler_config = config
             for name, queue in whole.items():
                 getattr(scheduler, name).extend(group for group in queue if group not in seen)
+        # vLLM sorts a step by adapter, but its runner needs the prefills first.
+        outputs.scheduled_seq_groups.sort(key=lambda own: not own.seq_group.is_prefill())
         if self._lanes and not outputs.scheduled_seq_groups:
             self._lanes.came_to_nothing(seen)
         self.in_use = len(seen) < len(groups) or any(map(self.concerns, groups))
