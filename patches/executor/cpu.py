@@ -144,3 +144,10 @@ def cpu_sampler(original: Any) -> Any:
     from vllm_hijack.runtime.cpu import sampler
 
     return sampler.forward(original)
+
+
+@cpu_sampler.also(f"{_LAYERS}.sampler._apply_top_k_top_p", expect="(logits, p, k)")
+def cpu_top_k_top_p(original: Any) -> Any:
+    from vllm_hijack.runtime.cpu import sampler
+
+    return sampler.top_k_top_p(original)

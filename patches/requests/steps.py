@@ -55,7 +55,12 @@ def take_turns(
         inter_data.lora_prompt_mapping.pop()
 
 
-@around("requests.last_block", f"{_SCHEDULER}._can_append_slots", how="decorate")
+@around(
+    "requests.last_block",
+    f"{_SCHEDULER}._can_append_slots",
+    how="decorate",
+    outside="executor.neuron_batches",
+)
 def last_block(original: Any, self: Any, seq_group: Any, *args: Any, **kwargs: Any) -> bool:
     """Finish a chunked prompt that fills the whole cache. vLLM starts it over for ever."""
     if original(self, seq_group, *args, **kwargs):

@@ -8,7 +8,7 @@ from vllm_hijack import around
 from vllm_hijack.compat import requests
 from vllm_hijack.core.errors import UnsupportedError
 from vllm_hijack.isolation import guard
-from vllm_hijack.serving import arrival
+from vllm_hijack.serving import arrival, body
 from vllm_hijack.startup import stages
 from vllm_hijack_patches.startup import within
 
@@ -67,15 +67,23 @@ def before_decoding(
 within(on_arrival, stages.check_engine)
 
 
-@around("serving.text_length", f"{_SERVING}._normalize_prompt_text_to_input")
+@around(
+    "serving.text_length", f"{_SERVING}._normalize_prompt_text_to_input", outside="serving.arrival"
+)
 def text_length(
     original: Any, self: Any, request: Any, tokenizer: Any, prompt: str, *a: Any, **k: Any
 ) -> Any:
     """Refuse a vast prompt before it is tokenized, which would stall every other request."""
-    from vllm_hijack.serving.body import check_text
-
-    check_text(prompt, self.max_model_len)
+    body.check_text(prompt, self.max_model_len)
     return original(self, request, tokenizer, prompt, *a, **k)
+
+
+@text_length.also(f"{_SERVING}._normalize_prompt_tokens_to_input")
+def token_count(
+    original: Any, self: Any, request: Any, tokenizer: Any, prompt_ids: Any, *a: Any, **k: Any
+) -> Any:
+    body.check_tokens(len(prompt_ids), self.max_model_len)
+    return original(self, request, tokenizer, prompt_ids, *a, **k)
 
 
 @around(

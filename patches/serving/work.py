@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Iterator
 from typing import Any
 
@@ -92,3 +93,22 @@ def logit_bias(original: Any, logit_bias: Any, allowed_token_ids: Any, tokenizer
     from vllm_hijack.serving import bias
 
     return bias.processors(original, logit_bias, allowed_token_ids, tokenizer)
+
+
+@around(
+    "serving.quick_collection",
+    (
+        "vllm.entrypoints.launcher.serve_http",
+        "vllm.engine.multiprocessing.engine.MQLLMEngine.run_engine_loop",
+    ),
+    expect=("async (app, ...)", "(self)"),
+    outside="serving.stop",
+)
+def quick_collection(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Keep what the start made out of garbage collection, as later releases of vLLM do.
+
+    A large request sets off many collections, and each stops the process to look at all of it.
+    """
+    gc.collect()
+    gc.freeze()
+    return original(*args, **kwargs)

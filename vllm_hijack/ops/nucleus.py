@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 
 CANDIDATES = 512
@@ -17,7 +18,9 @@ def lowest_kept(logits: torch.Tensor, top_k: int, top_p: float) -> float:
         return float(least) if limited else -torch.inf
     total = logits.logsumexp(0)
     for count in (min(CANDIDATES, len(logits)), len(logits)):
-        best = logits.topk(count).values
+        # NumPy sorts several times as fast as torch, which also keeps track of the indices.
+        whole = count == len(logits)
+        best = -torch.from_numpy(np.sort(-logits.numpy())) if whole else logits.topk(count).values
         needed = int(((best - total).exp().cumsum(0) < top_p).sum()) + 1
         if needed <= count:
             break

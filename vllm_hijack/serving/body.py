@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import time
 from typing import Any
 
 from vllm_hijack.core.errors import UnsupportedError
@@ -22,7 +23,7 @@ _MOST_ENTRIES = {
 # No vocabulary is larger.
 _MOST_OTHER_ENTRIES = 1 << 19
 _MOST_FIELDS = 1024
-_OF_TOKENS = ("prompt", "input", "tokens")
+_OF_TOKENS = ("prompt", "input")
 
 
 def parse(raw: bytes | str, what: str = "The request") -> Any:
@@ -31,9 +32,12 @@ def parse(raw: bytes | str, what: str = "The request") -> Any:
     if len(raw) > MAX_CONTAINERS:
         _check_size(raw.encode() if isinstance(raw, str) else raw, what)
     try:
+        pause_after(raw)
         value = json.loads(raw, parse_float=_finite, parse_constant=_finite)
+        pause_after(raw)
         # Half of a surrogate pair is valid JSON, but no tokenizer or response can hold it.
         json.dumps(value, ensure_ascii=False).encode()
+        pause_after(raw)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
@@ -45,6 +49,12 @@ def parse(raw: bytes | str, what: str = "The request") -> Any:
             return value
         level = [v for item in nested for v in (item.values() if isinstance(item, dict) else item)]
     raise too_deep
+
+
+def pause_after(raw: bytes | str) -> None:
+    """Let other threads catch up between two passes over a large body. Each keeps the GIL."""
+    if len(raw) > 1 << 20:
+        time.sleep(min(len(raw) / (50 << 20), 0.25))
 
 
 def _check_size(raw: bytes, what: str) -> None:
@@ -92,6 +102,12 @@ def check_text(text: str, max_model_len: int) -> None:
     most = max(32 * max_model_len, 1 << 20)
     if len(text) > most:
         raise UnsupportedError(f"The prompt has more than {most} characters. Shorten it.")
+
+
+def check_tokens(count: int, max_model_len: int) -> None:
+    """Detokenizing keeps the GIL."""
+    if count > (most := max(max_model_len, _MOST_OTHER_ENTRIES)):
+        raise UnsupportedError(f"The prompt has more than {most} token ids. Shorten it.")
 
 
 def _finite(text: str) -> float:

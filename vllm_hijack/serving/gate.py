@@ -27,6 +27,7 @@ _GENERATING = {
 }
 # Routes that the program has added may take other bodies, and are left alone.
 _ROUTES = {*_GENERATING, "/v1/embeddings", "/tokenize", "/detokenize"}
+_MESSAGES = 256
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
@@ -82,7 +83,8 @@ class Gate:
             self._open_ids -= own_id
 
     async def _pass_on(self, scope: Any, receive: Any, send: Any, request: fields.Body) -> None:
-        waiting = [{"type": "http.request", "body": json.dumps(request).encode()}]
+        body.pause_after(raw := json.dumps(request).encode())
+        waiting = [{"type": "http.request", "body": raw}]
 
         async def replay() -> Any:
             return waiting.pop() if waiting else await receive()
@@ -144,12 +146,23 @@ async def _prepare(request: Any, route: str, state: Any) -> fields.Body:
 
 def _validated(request: fields.Body, route: str) -> Any:
     """vLLM's object for a chat or completion request. None for the other routes."""
+    if (kind := _GENERATING.get(route)) is None:
+        return None
+    messages, start = request.get("messages"), 0
     try:
-        return _GENERATING[route].model_validate(dict(request)) if route in _GENERATING else None
+        # A few at a time first, since pydantic keeps the GIL while it lists every error.
+        if isinstance(messages, list) and len(messages) > _MESSAGES:
+            for start in range(0, len(messages), _MESSAGES):
+                kind.model_validate({"model": "", "messages": messages[start : start + _MESSAGES]})
+            start = 0
+        return kind.model_validate(dict(request))
     except ValidationError as error:
         found = error.errors(include_url=False, include_context=False, include_input=False)
         problems = [f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in found[:8]]
-        raise UnsupportedError("; ".join(p.lstrip(": ")[:300] for p in problems)) from None
+        counted = f" (counting from message {start})" if start else ""
+        raise UnsupportedError(
+            "; ".join(p.lstrip(": ")[:300] for p in problems) + counted
+        ) from None
     except (AttributeError, LookupError, TypeError) as error:
         # vLLM's validators read some fields before their types are checked.
         raise UnsupportedError(

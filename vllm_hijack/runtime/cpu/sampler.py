@@ -54,3 +54,14 @@ def forward(stock: Callable[..., Any]) -> Callable[..., Any]:
         )
 
     return sample
+
+
+def top_k_top_p(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def truncate(logits: torch.Tensor, p: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
+        if not kernels.can_take(logits):
+            return stock(logits, p, k)
+        for row, top_p, top_k in zip(logits, p.tolist(), k.tolist()):
+            row.masked_fill_(row < lowest_kept(row, top_k, top_p), -torch.inf)
+        return logits
+
+    return truncate
