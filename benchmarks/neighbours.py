@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import json
 import random
+import re
 import statistics
 import sys
 import tempfile
@@ -46,6 +47,9 @@ def heavy_requests(context: int) -> Iterator[tuple[str, str, Body]]:
         COMPLETIONS,
         {"prompt": ids(8000), "echo": True, "logprobs": 20},
     )
+    if context > 49_000:
+        longest = {"prompt": ids(49_000), "echo": True, "logprobs": 20}
+        yield "echo, a million logprobs", COMPLETIONS, longest
     yield (
         "20 prompts of 1 MB",
         COMPLETIONS,
@@ -57,12 +61,13 @@ def heavy_requests(context: int) -> Iterator[tuple[str, str, Body]]:
     stops = [f"{number:064}" for number in range(1024)]
     yield "1,024 stops, 512 prompts", COMPLETIONS, {"prompt": ["a"] * 512, "stop": stops}
     yield "n=256", COMPLETIONS, {"n": 256, "temperature": 1, "max_tokens": 64}
+    yield "n=256 after 8000 tokens", COMPLETIONS, {"prompt": ids(8000), "n": 256, "temperature": 1}
     everything = {**costly, "n": 256, "logprobs": 20, "logit_bias": bias, "stop": stops}
     yield "n=256 with every setting", COMPLETIONS, everything
     yield (
-        "n=64, 2 million logprobs",
+        "n=64, a million logprobs",
         COMPLETIONS,
-        {"n": 64, "temperature": 1, "logprobs": 20, "max_tokens": 1560},
+        {"n": 64, "temperature": 1, "logprobs": 20, "max_tokens": 780},
     )
     yield "json_object", COMPLETIONS, {"response_format": {"type": "json_object"}, "max_tokens": 24}
     yield "a regex that explodes", COMPLETIONS, {"guided_regex": "(a|b)*a(a|b){30}"}
@@ -104,7 +109,7 @@ def most(measure: Callable[[], float], done: threading.Event) -> float:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", help="the default is a tiny random one")
-    parser.add_argument("--only", default="", help="run the requests whose name holds this")
+    parser.add_argument("--only", default="", help="a regex for the names of the requests to run")
     parser.add_argument("--patience", type=float, default=150, help="seconds until a client leaves")
     arguments, options = parser.parse_known_args()
     missed = False
@@ -121,7 +126,7 @@ def main() -> int:
             print("| Heavy request | Status | Seconds | /health | Small request | MiB more |")
             context = requests.get(f"{url}/v1/models").json()["data"][0]["max_model_len"]
             for name, route, body in heavy_requests(context):
-                if arguments.only not in name:
+                if not re.search(arguments.only, name):
                     continue
                 data, idle, done, status = (
                     encoded(route, body),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 from vllm_hijack import Capability, around
@@ -101,3 +102,22 @@ own_blocks.also(
         "0.6.3.post1": "",
     }
 )(blocks.promote_on_v1)
+
+
+@around(
+    "requests.quick_forks",
+    "vllm.sequence.Sequence.fork",
+    how="decorate",
+    fixed_in="0.6.4",
+)
+def quick_forks(original: Any, self: Any, new_seq_id: int) -> Any:
+    """Let a request's samples share its prompt. vLLM copies it for each, token by token."""
+    bare = copy.copy(self)
+    bare.inputs = bare.prompt_token_ids = None
+    bare.data = copy.copy(self.data)
+    bare.data._prompt_token_ids_tuple, bare.data._cached_all_token_ids = (), []
+    child = original(bare, new_seq_id)
+    child.inputs, child.prompt_token_ids = self.inputs, self.prompt_token_ids
+    child.data._prompt_token_ids_tuple = self.data.prompt_token_ids
+    child.data._cached_all_token_ids = list(self.get_token_ids())
+    return child

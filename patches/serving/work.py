@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from vllm_hijack import around
-from vllm_hijack.serving import aside, prompts, weight
+from vllm_hijack.serving import aside, pieces, prompts, weight
 
 _ENGINES = (
     "vllm.engine.async_llm_engine.AsyncLLMEngine",
@@ -49,6 +49,30 @@ def truncate(
     if truncate_prompt_tokens is not None and hasattr(tokenizer, "backend_tokenizer"):
         tokenizer = prompts.truncating(tokenizer)
     return original(self, request, tokenizer, prompt, truncate_prompt_tokens, add_special_tokens)
+
+
+@handled_aside.also("starlette.responses.JSONResponse.render")
+def render(original: Any, self: Any, content: Any) -> bytes:
+    return pieces.to_json(content) if aside.is_aside() else original(self, content)
+
+
+@around(
+    "serving.packed_logprobs",
+    "vllm.engine.multiprocessing.engine.MQLLMEngine._send_outputs",
+    how="decorate",
+    outside="serving.aside",
+)
+def packed_logprobs(original: Any, self: Any, outputs: Any) -> None:
+    """Send many log-probabilities to the server as columns. Pickling objects takes seconds."""
+    for result in outputs if isinstance(outputs, list) else ():
+        if hasattr(result, "prompt_logprobs"):
+            pieces.pack(result)
+    original(self, outputs)
+
+
+@packed_logprobs.also(f"{_ENGINES[1]}.generate")
+def unpacked_logprobs(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    return pieces.unpacked(original(self, *args, **kwargs))
 
 
 paced = around(
@@ -111,4 +135,5 @@ def quick_collection(original: Any, *args: Any, **kwargs: Any) -> Any:
     """
     gc.collect()
     gc.freeze()
+    gc.set_threshold(max(gc.get_threshold()[0], 10_000))
     return original(*args, **kwargs)

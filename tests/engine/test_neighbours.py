@@ -271,6 +271,14 @@ def breaks_for_good(given):
     return asyncio.run(serve())
 
 
+def forks_share_the_prompt(given):
+    engine = make_llm(given["text"]).llm_engine
+    engine.add_request("a", {"prompt_token_ids": SIX[0]}, sampling(n=2, temperature=1))
+    engine.step()
+    first, second = (seq for group in engine.scheduler[0].running for seq in group.seqs)
+    assert first.prompt_token_ids is second.prompt_token_ids
+
+
 CHECKS = {
     "requests.own_seed": (seeds_hold, CHANGED),
     "requests.own_penalties": (penalties_hold, CHANGED),
@@ -285,6 +293,7 @@ CHECKS = {
     "requests.swap_only": (swaps_out_its_only_request, r"len\(sampler_output\) == 1"),
     "requests.own_blocks": (follows_an_aborted_prompt, "== expected.tokens"),
     "requests.staged_min_tokens": (goes_on_in_a_pipeline, r"index\(2\) == 3"),
+    "requests.quick_forks": (forks_share_the_prompt, "is second.prompt_token_ids"),
     "requests.last_block": (fills_the_cache, "it never ends"),
 }
 SCORES = ("requests.prompt_rows", "requests.prompt_once")

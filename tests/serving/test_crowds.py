@@ -4,18 +4,23 @@ Nothing here is timed. The checks look at what ends first, and at where work is 
 """
 
 import asyncio
+import gc
+import os
+import pickle
 import sys
 import tempfile
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from support import differential, traffic
 from support.differential import ask
-from support.engines import attempt, make_llm, outcome, sampling
+from support.engines import attempt, complete_async, engine_arguments, make_llm, outcome, sampling
 from support.process import fresh
+from support.releases import since
 from support.skipping import assert_needed, with_and_without
 
 #: By kind of model, the modes that CI compares. `scripts/differential` has them all.
@@ -132,7 +137,7 @@ def overtakes_a_slow_guide(models):
 
 
 async def refuses_a_vast_reply(client):
-    vast = {"prompt": [[5] * 380] * 300, "echo": True, "logprobs": 20, "max_tokens": 1}
+    vast = {"prompt": [[5] * 380] * 150, "echo": True, "logprobs": 20, "max_tokens": 1}
     body = {**SMALL, **vast, "min_tokens": 2}  # which vLLM itself refuses, further on
     assert "log-probabilities" in (await ask(client, body))["error"]
 
@@ -166,7 +171,62 @@ def biases_at_once(models):
     assert len(calls) < 20
 
 
+def in_an_engine_process(check):
+    """vLLM's engine and client for a process of its own, here with the engine on a thread."""
+
+    async def run(models):
+        from vllm import AsyncEngineArgs
+        from vllm.engine.multiprocessing.client import MQLLMEngineClient
+        from vllm.engine.multiprocessing.engine import MQLLMEngine
+        from vllm.usage.usage_lib import UsageContext
+        from vllm.utils import get_open_zmq_ipc_path
+
+        arguments, path = (
+            AsyncEngineArgs(**engine_arguments(models["text"])),
+            get_open_zmq_ipc_path(),
+        )
+        engine = MQLLMEngine.from_engine_args(arguments, UsageContext.ENGINE_CONTEXT, path)
+        gc.unfreeze()
+        (thread := threading.Thread(target=engine.start, daemon=True)).start()
+        own_process = [os.getpid()] * since("0.6.4")
+        client = MQLLMEngineClient(path, arguments.create_engine_config(), *own_process)
+        try:
+            await client.setup()
+            await check(client)
+        finally:
+            client.input_socket.send(pickle.dumps("no request, and so the engine's end"))
+            await asyncio.to_thread(thread.join)
+            client.close()
+            gc.freeze()
+
+    return lambda models: asyncio.run(run(models))
+
+
+async def sends_columns(client):
+    from vllm.sequence import Logprob
+
+    prompt, pickled = {"prompt_token_ids": [5]}, []
+    settings = sampling(n=3, temperature=1, max_tokens=300, logprobs=20, prompt_logprobs=0)
+    settings.output_kind = type(settings.output_kind).FINAL_ONLY
+    with mock.patch.object(
+        Logprob, "__getstate__", lambda own: pickled.append(1) or vars(own), create=True
+    ):
+        [result] = [result async for result in client.generate(prompt, settings, "a")]
+    assert result.prompt_logprobs == [None]
+    for output in result.outputs:
+        chosen = [step[token].logprob for step, token in zip(output.logprobs, output.token_ids)]
+        assert sum(chosen) == pytest.approx(output.cumulative_logprob)
+    assert not pickled
+
+
+async def freezes_the_start(client):
+    await complete_async(client, [[5]])
+    assert gc.get_freeze_count()
+
+
 CHECKS = {
+    "serving.packed_logprobs": (in_an_engine_process(sends_columns), "not pickled"),
+    "serving.quick_collection": (in_an_engine_process(freezes_the_start), "get_freeze_count"),
     "serving.replies": (served(streams_add_up), "the stream was cut"),
     "serving.status_first": (served(refuses_before_streaming, "vision"), "status_code == 400"),
     "serving.aside": (served(tokenizes_elsewhere), "not in threads"),
@@ -185,8 +245,6 @@ def compare(models, kind):
 
 
 def run_all(models):
-    import gc
-
     import vllm.entrypoints.openai.api_server  # noqa: F401
 
     gc.freeze()  # as `make_llm` does

@@ -217,6 +217,7 @@ def nested(depth):
         ({"prompt": [5] * 20000 + ["a"]}, "prompt mixes"),
         ({"prompt": [5] * 2**22}, "4194304 values"),
         ({"metadata": [[]] * 2**18}, "262144 arrays"),
+        ({"prompt": [5] * (2**19 + 1)}, "524288 token ids"),
         ({"prompt": [2**70]}, "token id"),
         ({"stop_token_ids": [10**6], "min_tokens": 2}, "stop_token_ids"),
         ({"temperature": 1e300}, "temperature"),

@@ -56,13 +56,13 @@ class Guard:
         for processor, takes_prompt in self._processors:
             row = processor(prompt, output, row) if takes_prompt else processor(output, row)
         logits.copy_(row)  # raises here for a result of the wrong kind or shape
-        early = len(output) < self._min_tokens
-        if self._local and (early or len(self._processors) > 1):  # a GPU must wait for this check
-            if not go_on(self._min_tokens, self._stops, output, logits).max() > float("-inf"):
-                raise UnsupportedError(
-                    "min_tokens, allowed_token_ids and guided decoding together leave no token to "
-                    "choose. Go without one of them."
-                )
+        # Only where settings can clash, since a GPU must wait for the check.
+        may_clash = self._local and (len(output) < self._min_tokens or len(self._processors) > 1)
+        if may_clash and go_on(self._min_tokens, self._stops, output, logits).isneginf().all():
+            raise UnsupportedError(
+                "min_tokens, allowed_token_ids and guided decoding together leave no token to "
+                "choose. Go without one of them."
+            )
         return logits
 
 

@@ -25,7 +25,7 @@ Handler = Callable[[Any, Any], Awaitable[None]]
 
 
 def is_aside() -> bool:
-    return _HOME.get() not in (None, asyncio.get_running_loop())
+    return (home := _HOME.get()) is not None and home is not asyncio.get_running_loop()
 
 
 async def run(handler: Handler, receive: Any, send: Any) -> None:
@@ -69,7 +69,7 @@ async def at_home(call: Coroutine[Any, Any, Any]) -> Any:
 
 def from_home(results: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
     """`results`, advanced on the server's loop."""
-    return _relayed(results) if _HOME.get() and is_aside() else results
+    return _relayed(results) if is_aside() else results
 
 
 async def _relayed(results: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:

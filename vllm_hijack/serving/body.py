@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import json
 import math
-import time
 from typing import Any
 
 from vllm_hijack.core.errors import UnsupportedError
+from vllm_hijack.serving import pieces
 
 MAX_BYTES = 128 << 20
 MAX_DEPTH = 100
@@ -22,6 +22,7 @@ _MOST_ENTRIES = {
 }
 # No vocabulary is larger.
 _MOST_OTHER_ENTRIES = 1 << 19
+_PIECE = 1 << 20
 _MOST_FIELDS = 1024
 _OF_TOKENS = ("prompt", "input")
 
@@ -32,12 +33,9 @@ def parse(raw: bytes | str, what: str = "The request") -> Any:
     if len(raw) > MAX_CONTAINERS:
         _check_size(raw.encode() if isinstance(raw, str) else raw, what)
     try:
-        pause_after(raw)
         value = json.loads(raw, parse_float=_finite, parse_constant=_finite)
-        pause_after(raw)
         # Half of a surrogate pair is valid JSON, but no tokenizer or response can hold it.
-        json.dumps(value, ensure_ascii=False).encode()
-        pause_after(raw)
+        pieces.to_json(value)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
@@ -51,23 +49,23 @@ def parse(raw: bytes | str, what: str = "The request") -> Any:
     raise too_deep
 
 
-def pause_after(raw: bytes | str) -> None:
-    """Let other threads catch up between two passes over a large body. Each keeps the GIL."""
-    if len(raw) > 1 << 20:
-        time.sleep(min(len(raw) / (50 << 20), 0.25))
-
-
 def _check_size(raw: bytes, what: str) -> None:
     """Count values by the punctuation outside strings, which is far quicker than making them."""
-    unescaped = raw.replace(b"\\\\", b"").replace(b'\\"', b"")
-    pieces = unescaped.split(b'"', 2 * MAX_VALUES)
-    outside = b"".join(pieces[::2])
-    if outside.count(b",") >= MAX_VALUES or len(pieces) > 2 * MAX_VALUES:
-        raise UnsupportedError(f"{what} holds more than {MAX_VALUES} values. Send less at a time.")
-    if outside.count(b"[") + outside.count(b"{") > MAX_CONTAINERS:
-        raise UnsupportedError(
-            f"{what} holds more than {MAX_CONTAINERS} arrays and objects. Send less at a time."
-        )
+    values = containers = quotes = 0
+    rest = b""  # a backslash whose character is in the next piece
+    for start in range(0, len(raw), _PIECE):
+        piece = (rest + raw[start : start + _PIECE]).replace(b"\\\\", b"").replace(b'\\"', b"")
+        parts, rest = piece.split(b'"'), b"\\" * piece.endswith(b"\\")
+        outside = b"".join(parts[quotes % 2 :: 2])
+        quotes += len(parts) - 1
+        values += outside.count(b",")
+        containers += outside.count(b"[") + outside.count(b"{")
+        if values >= MAX_VALUES:
+            raise UnsupportedError(f"{what} holds more than {MAX_VALUES} values. Send fewer.")
+        if containers > MAX_CONTAINERS:
+            raise UnsupportedError(
+                f"{what} holds more than {MAX_CONTAINERS} arrays and objects. Send fewer."
+            )
 
 
 def check_counts(request: dict[str, Any]) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from functools import cache
 from typing import Any
 
@@ -15,7 +14,7 @@ from vllm_hijack.checkpoint import setting
 from vllm_hijack.core import settings
 from vllm_hijack.core.errors import UnsupportedError
 from vllm_hijack.core.facts import facts_of
-from vllm_hijack.serving import aside, body, fields, prompts, templates, weight
+from vllm_hijack.serving import aside, body, fields, pieces, prompts, templates, weight
 from vllm_hijack.serving.api_key import route_paths
 
 from vllm.entrypoints.openai import protocol
@@ -83,8 +82,7 @@ class Gate:
             self._open_ids -= own_id
 
     async def _pass_on(self, scope: Any, receive: Any, send: Any, request: fields.Body) -> None:
-        body.pause_after(raw := json.dumps(request).encode())
-        waiting = [{"type": "http.request", "body": raw}]
+        waiting = [{"type": "http.request", "body": pieces.to_json(request)}]
 
         async def replay() -> Any:
             return waiting.pop() if waiting else await receive()

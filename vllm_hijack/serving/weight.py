@@ -9,7 +9,7 @@ from vllm_hijack.core.errors import UnsupportedError
 #: A larger body takes over some hundredths of a second to parse and tokenize.
 LIGHT_BYTES = 1 << 16
 _LIGHT_SEQUENCES = 8
-MAX_LOGPROBS = 1 << 21
+MAX_LOGPROBS = 1 << 20
 
 
 def is_heavy(request: Any, multimodal: bool) -> bool:
