@@ -147,6 +147,8 @@ async def renders_elsewhere(client):
     assert own["usage"]["prompt_tokens"] == len("Hi!")
     vast = await ask(client, {**HELLO, "chat_template": "{{ 'a' * 2 ** 26 }}!"})
     assert "chat_template failed to render" in vast["error"]
+    greedy = await ask(client, {**HELLO, "chat_template": "{{ ('a' * 2 ** 32) | length }}"})
+    assert "MemoryError" in greedy["error"]
 
 
 def biases_at_once(models):

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import inspect
+import resource
 from contextvars import ContextVar
 from typing import Any
+
+import psutil
 
 from vllm_hijack.serving.helper import KEPT, START_SECONDS, Helper
 
 #: Whether this request brought its own template.
 BROUGHT: ContextVar[bool] = ContextVar("brought", default=False)
 _FIELD = "chat_template"
-_SECONDS, _CHARACTERS = 10, 1 << 26
+_SECONDS, _CHARACTERS, _BYTES = 10, 1 << 26, 2 << 30
 _RENDERER = Helper("render")
 
 
@@ -27,7 +30,10 @@ def render(tokenizer: Any, *args: Any, **kwargs: Any) -> str:
 def _warm_up() -> None:
     from vllm.entrypoints.chat_utils import apply_hf_chat_template
 
-    KEPT["apply"] = inspect.unwrap(apply_hf_chat_template)
+    if "apply" not in KEPT:
+        KEPT["apply"] = inspect.unwrap(apply_hf_chat_template)
+        most = psutil.Process().memory_info().vms + _BYTES
+        resource.setrlimit(resource.RLIMIT_AS, (most, resource.getrlimit(resource.RLIMIT_AS)[1]))
 
 
 def _render(args: Any, kwargs: Any) -> str:
