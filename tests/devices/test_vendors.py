@@ -166,6 +166,9 @@ def test_the_cuda_plan_replaces_no_kernel_and_no_executor():
             target.startswith(("vllm.executor.", "vllm.worker.")) and patch.how == "replace"
         )
         chooses = target.endswith(("._get_executor_cls", ".forward"))
+        samples = target.startswith("vllm.model_executor.layers.sampler._")
+        if samples or target.endswith(".sampler.get_logprobs"):  # bookkeeping, and no kernel
+            return False
         return target.startswith(device_code) or runs_steps or chooses
 
     # That one takes a decorator off the runner's step, and leaves the step as it is.

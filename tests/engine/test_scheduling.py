@@ -267,7 +267,7 @@ SYMPTOMS = {
     "executor.filled_blocks": r"assert complete\(llm.*\.tokens ==",
     "executor.parallel_samples": r"sample.token_ids.* > 1",
     "executor.preemption_mode": r"assert len\(seqs\) == 1|lack of CPU swap space",
-    "executor.prompt_logprobs": r"assert len\(next_token_ids\) == len\(query_indices\)",
+    "executor.prompt_logprobs": r"len\(result.prompt_logprobs\) == len\(SHARED\)",
     "executor.speculation_logprobs": r"max\(step.values\(\)\) < 0",
     "executor.speculation_metrics": "CUDA driver|NVIDIA driver",
     "executor.swap_room": "NoFreeBlocksError",

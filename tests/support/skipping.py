@@ -31,7 +31,7 @@ def with_and_without(checks, *args):
         if patch in _NOT_HERE:
             results[patch].append(_NOT_HERE[patch])
         else:
-            skip_patches(patch)
+            skip_patches(f"{patch},requests.fail_alone")  # which would soften most symptoms
             results[patch].append(attempt(check, *args))
     return results
 

@@ -12,6 +12,8 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+from vllm_hijack.compat.configs import keeps_only_paged_state
+
 ROWS = 256
 #: On a step's `SamplingMetadata`: by a group's place in the step, its prompt's log-probabilities.
 _SCORES = "prompt_scores"
@@ -19,8 +21,8 @@ _SCORES = "prompt_scores"
 
 def execute_model(original: Any, self: Any, model_input: Any, *args: Any, **kwargs: Any) -> Any:
     step = model_input.sampling_metadata
-    # Multi-step keeps one step's metadata, and its rows, for the next.
-    if step is None or self.scheduler_config.is_multi_step or not _is_in_parts(step, model_input):
+    # Multi-step keeps a step's rows for the next, and a model's own cache advances with its logits.
+    if step is None or not (_is_in_parts(step, model_input) and keeps_only_paged_state(self)):
         return original(self, model_input, *args, **kwargs)
     model, own = self.model, vars(self.model).get("compute_logits")
     model.compute_logits = partial(_compute_logits, model.compute_logits, self.lora_manager)
