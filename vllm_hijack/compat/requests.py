@@ -25,8 +25,12 @@ def sequences_of(params: Any) -> int:
 
 
 def ranks_samples(params: Any) -> bool:
-    """Whether only the best few are returned. From 0.6.3, `n` is then `best_of`, or else 1."""
-    return sequences_of(params) > (getattr(params, "_real_n", None) or params.n)
+    """Whether only the best few may be returned. From 0.6.3, a copy forgets how many that is."""
+    return (params.best_of or 0) > (1 if hasattr(params, "_real_n") else params.n)
+
+
+def unfinished(group: Any) -> list[Any]:
+    return [sequence for sequence in group.seqs if not sequence.is_finished()]
 
 
 def place_in_request(request_id: str) -> int | None:

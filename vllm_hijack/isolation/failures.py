@@ -7,7 +7,7 @@ import traceback
 import weakref
 from typing import Any
 
-from vllm_hijack.compat import configs
+from vllm_hijack.compat import configs, requests
 from vllm_hijack.core.errors import Failed
 from vllm_hijack.core.log import logger
 
@@ -114,7 +114,7 @@ def _settle(executor: Any, outputs: list[Any], failed: dict[str, Failed]) -> lis
     engine = _ENGINES[executor]()
     [scheduler], [context] = engine.scheduler, engine.scheduler_contexts
     for group in [group for group in scheduler.running if group.request_id in failed]:
-        for sequence in group.get_unfinished_seqs():
+        for sequence in requests.unfinished(group):
             sequence.stop_reason = failed[group.request_id]
             forget_computed(scheduler.block_manager, sequence)
         scheduler.abort_seq_group(group.request_id)

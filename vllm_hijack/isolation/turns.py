@@ -183,7 +183,7 @@ def _is_guided(group: Any) -> bool:
 
 
 def _outputs(group: Any) -> list[tuple[int, ...]]:
-    return [tuple(sequence.get_output_token_ids()) for sequence in group.get_unfinished_seqs()]
+    return [tuple(sequence.get_output_token_ids()) for sequence in requests.unfinished(group)]
 
 
 def _progress(group: Any) -> int:

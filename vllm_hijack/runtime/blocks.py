@@ -9,6 +9,7 @@ import math
 from itertools import takewhile
 from typing import Any
 
+from vllm_hijack.compat.requests import unfinished
 from vllm_hijack.core.errors import Failed
 
 
@@ -97,7 +98,7 @@ def never_if_given_up(original: Any, self: Any, seq_group: Any, *args: Any, **kw
         return AllocStatus.NEVER
     verdict = original(self, seq_group, *args, **kwargs)
     if verdict is AllocStatus.NEVER:  # which vLLM reports as if `max_tokens` had been reached
-        for sequence in seq_group.get_unfinished_seqs():
+        for sequence in unfinished(seq_group):
             sequence.stop_reason = Failed("The samples outgrew the cache. Lower n or max_tokens.")
     return verdict
 
