@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from vllm_hijack import around
+from vllm_hijack.core.errors import UnsupportedError
 from vllm_hijack.serving import replies
 
 _CHAT = "vllm.entrypoints.openai.serving_chat.OpenAIServingChat"
@@ -27,3 +30,21 @@ status_first = around(
     outside="serving.guide_first",
     reason="Refuse a stream's adapter or image with a 400, and not with an event after a 200.",
 )(replies.once_accepted)
+
+
+@around(
+    "serving.unreadable_messages",
+    (
+        "vllm.entrypoints.openai.serving_tokenization.OpenAIServingTokenization.create_tokenize",
+        {"0.6.4": "vllm.entrypoints.openai.serving_engine.OpenAIServing._preprocess_chat"},
+    ),
+)
+async def unreadable_messages(original: Any, self: Any, request: Any, *a: Any, **k: Any) -> Any:
+    """Answer 400, and not 500, for messages that vLLM's parser or the chat template can't take."""
+    try:
+        return await original(self, request, *a, **k)
+    except ValueError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {str(error)[:300]}"
+        raise UnsupportedError(f"messages can't be made into a prompt: {cause}") from error

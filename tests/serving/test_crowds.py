@@ -65,6 +65,13 @@ async def refuses_before_streaming(client):
     assert "placeholder" in reply.text
 
 
+async def refuses_unreadable_messages(client):
+    call = {"id": "a", "type": "custom", "custom": {"name": "f", "input": ""}}
+    body = {"model": "m", "messages": [{"role": "assistant", "tool_calls": [call]}]}
+    for route in ("/tokenize", "/v1/chat/completions"):
+        assert (await client.post(route, json=body)).status_code == 400
+
+
 async def tokenizes_elsewhere(client):
     tokenizer, threads = client.engine.get_tokenizer(), set()
     encode = tokenizer._batch_encode_plus
@@ -231,6 +238,7 @@ CHECKS = {
     "serving.quick_collection": (in_an_engine_process(freezes_the_start), "get_freeze_count"),
     "serving.replies": (served(streams_add_up), "the stream was cut"),
     "serving.status_first": (served(refuses_before_streaming, "vision"), "status_code == 400"),
+    "serving.unreadable_messages": (served(refuses_unreadable_messages), "status_code == 400"),
     "serving.aside": (served(tokenizes_elsewhere), "not in threads"),
     "serving.paced_prompts": (served(paces_many_prompts), r"max\(queued\)"),
     "serving.reply_size": (served(refuses_a_vast_reply), "log-probabilities"),
