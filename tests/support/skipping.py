@@ -18,7 +18,8 @@ def skip_patches(ids):
     import vllm_hijack
 
     vllm_hijack.undo()
-    os.environ["VLLM_HIJACK_SKIP"] = ids
+    # Running a failed step again in parts would hide or soften most symptoms.
+    os.environ["VLLM_HIJACK_SKIP"] = ids and f"{ids},requests.fail_alone"
     vllm_hijack.apply()
 
 
@@ -31,7 +32,7 @@ def with_and_without(checks, *args):
         if patch in _NOT_HERE:
             results[patch].append(_NOT_HERE[patch])
         else:
-            skip_patches(f"{patch},requests.fail_alone")  # which would soften most symptoms
+            skip_patches(patch)
             results[patch].append(attempt(check, *args))
     return results
 
