@@ -55,7 +55,8 @@ async def run(handler: Handler, receive: Any, send: Any) -> None:
 def _idlest() -> asyncio.AbstractEventLoop:
     if len(_LOADS) < _THREADS and all(_LOADS.values()):
         sys.setswitchinterval(min(sys.getswitchinterval(), _SWITCH_SECONDS))
-        _LOADS[loop := asyncio.new_event_loop()] = 0
+        loop = asyncio.new_event_loop()
+        _LOADS[loop] = 0
         threading.Thread(target=loop.run_forever, name="heavy-requests", daemon=True).start()
     return min(_LOADS, key=_LOADS.__getitem__)
 
