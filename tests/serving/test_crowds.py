@@ -72,7 +72,7 @@ async def refuses_unreadable_messages(client):
         assert (await client.post(route, json=body)).status_code == 400
 
 
-async def tokenizes_elsewhere(client):
+def tokenizing_threads(client):
     tokenizer, threads = client.engine.get_tokenizer(), set()
     encode = tokenizer._batch_encode_plus
 
@@ -81,11 +81,33 @@ async def tokenizes_elsewhere(client):
         return encode(*args, **kwargs)
 
     tokenizer._batch_encode_plus = noting
+    return threads
+
+
+async def tokenizes_elsewhere(client):
+    threads = tokenizing_threads(client)
     long = {**SMALL, "prompt": "a" * 100_000 + "Hello", "truncate_prompt_tokens": 5}
     answer = await ask(client, long, stream=True)
     assert threads
     assert threading.current_thread() not in threads
     assert answer == await ask(client, SMALL)
+
+
+async def embeds_elsewhere(models):
+    async with differential.in_process(models["embedding"], []) as client:
+
+        async def embed(**fields):
+            reply = await client.post("/v1/embeddings", json={"model": "m", **fields})
+            return [entry["embedding"] for entry in reply.json()["data"]]
+
+        alone, threads = await embed(input=["Hi", "Hi!"]), tokenizing_threads(client)
+        heavy = await embed(input=["Hi", "Hi!"] * 5)
+        if since("0.6.4"):
+            template = "{{ messages[0].content }}"
+            heavy += await embed(messages=HELLO["messages"], chat_template=template)
+    assert threading.current_thread() not in threads
+    assert heavy == [pytest.approx(alone[index % 2], abs=1e-5) for index in range(len(heavy))]
+    assert len(heavy) == 10 + since("0.6.4")
 
 
 async def paces_many_prompts(client):
@@ -259,6 +281,7 @@ def run_all(models):
 
     gc.freeze()  # as `make_llm` does
     found = {kind: attempt(compare, models, kind) for kind in QUICK}
+    found["embedding"] = attempt(asyncio.run, embeds_elsewhere(models))
     return found, with_and_without({patch: check for patch, (check, _) in CHECKS.items()}, models)
 
 
@@ -271,6 +294,10 @@ def results(tmp_path_factory):
 @pytest.mark.parametrize(("kind", "mode"), [(k, m) for k, modes in QUICK.items() for m in modes])
 def test_a_crowd_changes_no_answer_and_a_stream_adds_up(results, kind, mode):
     assert outcome(results[0][kind])[mode] == []
+
+
+def test_a_heavy_request_for_embeddings_leaves_the_event_loop(results):
+    outcome(results[0]["embedding"])
 
 
 @pytest.mark.parametrize("patch", CHECKS)

@@ -6,7 +6,7 @@ import string
 from pathlib import Path
 
 from support.adapters import save_adapter
-from support.checkpoints import VOCABULARY, save_tiny
+from support.checkpoints import VOCABULARY, save_random, save_tiny
 from support.vision import IMAGE, picture, save_llava
 
 CONTEXT = 384
@@ -41,11 +41,16 @@ def save_tokenizer(folder):
 
 
 def save_models(root):
+    from transformers import AutoConfig, AutoModel
+
     root = Path(root)
     text = save_tiny(root / "text", "llama", max_position_embeddings=CONTEXT)
     draft = save_tiny(root / "draft", "llama", max_position_embeddings=CONTEXT, num_hidden_layers=1)
     adapters = [save_adapter(root / name, text, seed)[0] for seed, name in enumerate("abc")]
+    mistral = AutoConfig.from_pretrained(save_tiny(root / "mistral", "mistral"))
+    embedding = save_random(root / "embedding", AutoModel.from_config(mistral))
     return {
+        "embedding": save_tokenizer(embedding),
         "text": save_tokenizer(text),
         "draft": save_tokenizer(draft),
         "vision": save_tokenizer(save_llava(root / "vision")),

@@ -71,7 +71,7 @@ class Gate:
             own_id = self._claim(request)
         except UnsupportedError as error:
             return await refusal(str(error))(scope, receive, send)
-        heavy = valid is not None and weight.is_heavy(valid, model.is_multimodal_model)
+        heavy = weight.is_heavy(request, valid, model.is_multimodal_model)
         limits = facts_of(model).limits
         # Twice a batch, so that the engine has more at hand when some end.
         at_once = limits and max(2 * limits.max_num_seqs // max(getattr(valid, "n", 1) or 1, 1), 2)

@@ -1,29 +1,29 @@
-"""What a valid request will cost the server's front end."""
+"""What a request will cost the server's front end."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from vllm_hijack.core.errors import UnsupportedError
+from vllm_hijack.isolation.turns import LIGHT_SEQUENCES
 
 #: A larger body takes over some hundredths of a second to parse and tokenize.
 LIGHT_BYTES = 1 << 16
-_LIGHT_SEQUENCES = 8
 MAX_LOGPROBS = 1 << 20
 
 
-def is_heavy(request: Any, multimodal: bool) -> bool:
-    """Whether a small body asks for much work. Even a small image may unpack to a vast one."""
-    prompts = getattr(request, "prompt", "")
-    count = len(prompts) if isinstance(prompts, list) and prompts and _is_prompt(prompts[0]) else 1
-    scored = request.echo or request.prompt_logprobs is not None
+def is_heavy(body: dict[str, Any], generating: Any, multimodal: bool) -> bool:
+    """Whether a small body asks for much work. `generating` is vLLM's object for it, or None."""
+    # A template is a program, and even a small image may unpack to a vast one.
+    if body.get("chat_template") or body.get("chat_template_kwargs") or multimodal:
+        return True
+    if generating is None:
+        return _count(body.get("input")) > LIGHT_SEQUENCES
     return bool(
-        count * (request.n or 1) > _LIGHT_SEQUENCES
-        or scored
-        or (_alternatives(request) is not None and not request.stream)
-        or getattr(request, "chat_template", None)
-        or getattr(request, "chat_template_kwargs", None)
-        or multimodal
+        _count(body.get("prompt")) * (generating.n or 1) > LIGHT_SEQUENCES
+        or generating.echo
+        or generating.prompt_logprobs is not None
+        or (_alternatives(generating) is not None and not generating.stream)
     )
 
 
@@ -44,8 +44,9 @@ def check_reply(request: Any, prompts: list[int]) -> None:
         )
 
 
-def _is_prompt(item: Any) -> bool:
-    return not isinstance(item, int)
+def _count(prompts: Any) -> int:
+    several = isinstance(prompts, list) and prompts and not isinstance(prompts[0], int)
+    return len(prompts) if several else 1
 
 
 def _alternatives(request: Any) -> int | None:
