@@ -115,6 +115,15 @@ def calls_once_a_step(models):
     assert counting(partial(tokens_of, make_llm(models["llama"])))[1]["layers"] == 12
 
 
+def samples_without_tables(models):
+    llm = make_llm(models["llama"])
+    picks = counting(partial(tokens_of, llm))[1]["pick"]
+    sort = mock.Mock(wraps=torch.Tensor.sort)
+    with mock.patch.object(torch.Tensor, "sort", lambda *args, **kwargs: sort(*args, **kwargs)):
+        tokens_of(llm, temperature=1, seed=3, top_k=6, top_p=0.6)
+    assert (picks, sort.call_count) == (12, 0), f"{picks} picks and {sort.call_count} sorts"
+
+
 CHECKS = {
     "attention.cpu_backend": partial(calls, "attention", "olmo2"),
     "executor.cpu_gate": partial(calls, "mlp", "granite"),
@@ -124,7 +133,7 @@ CHECKS = {
     "executor.cpu_norm": partial(calls, "norm", "llama"),
     "executor.cpu_rotary": partial(calls, "rotate", "gpt_neox"),
     "executor.cpu_stack": calls_once_a_step,
-    "executor.cpu_sampler": partial(calls, "pick", "llama"),
+    "executor.cpu_sampler": samples_without_tables,
 }
 
 
@@ -214,7 +223,7 @@ SYMPTOMS = {
     "executor.cpu_mlp": "no call of the kernel layers",
     "executor.cpu_norm": "no call of the kernel norm",
     "executor.cpu_rotary": "no call of the kernel rotate",
-    "executor.cpu_sampler": "no call of the kernel pick",
+    "executor.cpu_sampler": "0 picks and 12 sorts",
     "executor.cpu_stack": r'\["layers"\] == 12',
 }
 
