@@ -8,7 +8,7 @@ from typing import Any
 def should_disable(original: Any, self: Any, execute_model_req: Any) -> bool:
     """Mark the requests that take one token a step. Returns whether the whole step does."""
     groups = execute_model_req.seq_group_metadata_list
-    room = self.scorer_worker.model_config.max_model_len - execute_model_req.num_lookahead_slots
+    room = self.scorer_worker.max_model_len - execute_model_req.num_lookahead_slots
     apart = [group for group in groups if _goes_token_by_token(group, room)]
     for group in apart:
         group.num_speculative_tokens = 0
