@@ -45,14 +45,10 @@ FILES = """
 """.split()  # noqa: SIM905
 #: Cases in those files that start Ray, which asks the clouds' metadata addresses where it is.
 STARTS_RAY = re.compile(r"(?<![a-z])ray(?![a-z])")
-_MOCKED = "its mock worker has no model_config, which requests.speculation reads"
 #: Tests that pass only without vllm_hijack, and why. docs/contributing.md has the same list.
 EXPECTED: dict[str, str] = {
     "*::test_alloc_promotion*": "requests.own_blocks never joins a block that was not written",
-    "*::test_disable_spec_tokens*": _MOCKED,
-    "*::test_correctly_calls_draft_model*": _MOCKED,
-    "*::test_empty_input_batch*": _MOCKED,
-    "*::test_k_equals_zero*": _MOCKED,
+    "*::test_empty_input_batch*": "requests.swap_only gives a step with no request to the scorer",
 }
 
 
