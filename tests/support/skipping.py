@@ -2,11 +2,13 @@
 
 import os
 import re
+import time
 
 import pytest
 
 from support.engines import Failure, attempt, outcome
 from support.releases import RELEASE
+from vllm_hijack.core.errors import PatchError
 from vllm_hijack_patches import PATCHES
 
 #: Two symptoms that many patches share.
@@ -17,7 +19,11 @@ _NOT_HERE = {patch.id: patch.excuse(RELEASE) for patch in PATCHES if patch.excus
 def skip_patches(ids):
     import vllm_hijack
 
-    vllm_hijack.undo()
+    try:
+        vllm_hijack.undo()
+    except PatchError:  # another thread may still be letting go of the last check's engine
+        time.sleep(5)
+        vllm_hijack.undo()
     # Running a failed step again in parts would hide or soften most symptoms.
     os.environ["VLLM_HIJACK_SKIP"] = ids and f"{ids},requests.fail_alone"
     vllm_hijack.apply()
