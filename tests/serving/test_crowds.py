@@ -7,10 +7,12 @@ import asyncio
 import gc
 import os
 import pickle
+import re
 import sys
 import tempfile
 import threading
 import time
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -72,24 +74,26 @@ async def refuses_unreadable_messages(client):
         assert (await client.post(route, json=body)).status_code == 400
 
 
-def tokenizing_threads(client):
-    tokenizer, threads = client.engine.get_tokenizer(), set()
-    encode = tokenizer._batch_encode_plus
+@contextmanager
+def tokenizing_elsewhere():
+    from transformers import PreTrainedTokenizerFast
+
+    encode, threads = PreTrainedTokenizerFast._batch_encode_plus, set()
 
     def noting(*args, **kwargs):
         threads.add(threading.current_thread())
         return encode(*args, **kwargs)
 
-    tokenizer._batch_encode_plus = noting
-    return threads
+    with mock.patch.object(PreTrainedTokenizerFast, "_batch_encode_plus", noting):
+        yield
+    assert threads
+    assert threading.current_thread() not in threads
 
 
 async def tokenizes_elsewhere(client):
-    threads = tokenizing_threads(client)
     long = {**SMALL, "prompt": "a" * 100_000 + "Hello", "truncate_prompt_tokens": 5}
-    answer = await ask(client, long, stream=True)
-    assert threads
-    assert threading.current_thread() not in threads
+    with tokenizing_elsewhere():
+        answer = await ask(client, long, stream=True)
     assert answer == await ask(client, SMALL)
 
 
@@ -98,16 +102,19 @@ async def embeds_elsewhere(models):
 
         async def embed(**fields):
             reply = await client.post("/v1/embeddings", json={"model": "m", **fields})
+            assert reply.status_code == 200, reply.text
             return [entry["embedding"] for entry in reply.json()["data"]]
 
-        alone, threads = await embed(input=["Hi", "Hi!"]), tokenizing_threads(client)
-        heavy = await embed(input=["Hi", "Hi!"] * 5)
-        if since("0.6.4"):
-            template = "{{ messages[0].content }}"
-            heavy += await embed(messages=HELLO["messages"], chat_template=template)
-    assert threading.current_thread() not in threads
-    assert heavy == [pytest.approx(alone[index % 2], abs=1e-5) for index in range(len(heavy))]
-    assert len(heavy) == 10 + since("0.6.4")
+        for body in (SMALL, HELLO):
+            assert re.match("400 .*only embeddings", (await ask(client, body))["error"])
+        with pytest.raises(ValueError, match="only embeddings"):
+            client.engine.add_request("a", "Hi", sampling())
+        alone = [pytest.approx(one, abs=1e-5) for one in await embed(input=["Hi", "Hi!"])]
+        with tokenizing_elsewhere():
+            assert await embed(input=["Hi", "Hi!"] * 5) == alone * 5
+            if since("0.6.4"):
+                template = "{{ messages[0].content }}"
+                assert await embed(messages=HELLO["messages"], chat_template=template) == alone[:1]
 
 
 async def paces_many_prompts(client):
@@ -296,7 +303,7 @@ def test_a_crowd_changes_no_answer_and_a_stream_adds_up(results, kind, mode):
     assert outcome(results[0][kind])[mode] == []
 
 
-def test_a_heavy_request_for_embeddings_leaves_the_event_loop(results):
+def test_an_embedding_model_refuses_to_generate_and_moves_heavy_requests_aside(results):
     outcome(results[0]["embedding"])
 
 

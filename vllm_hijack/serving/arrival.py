@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vllm_hijack import layer
-from vllm_hijack.compat import requests
+from vllm_hijack.compat import configs, requests
 from vllm_hijack.core.capability import Capability
 from vllm_hijack.core.errors import UnsupportedError, shorten
 from vllm_hijack.core.facts import facts_of
@@ -67,8 +67,10 @@ def check(model_config: Any, token_ids: Iterable[Any], params: Any, lora_request
     facts = facts_of(model_config)
     if (limits := facts.limits) is None:  # an engine put together by hand, with no EngineConfig
         return
+    samples = hasattr(params, "temperature")
+    check_task(model_config, embeddings=not samples)
     check_prompt(model_config, token_ids, params, limits.lora_vocabulary if lora_request else 0)
-    if hasattr(params, "temperature"):  # not a request for embeddings
+    if samples:
         for problem in _sampling_problems(params, limits, facts.on_sdk):
             raise UnsupportedError(problem)
     if lora_request and limits.speculating:
@@ -76,6 +78,13 @@ def check(model_config: Any, token_ids: Iterable[Any], params: Any, lora_request
             "vLLM's speculation would score this request without its LoRA adapter. Start the "
             "engine without speculative_model."
         )
+
+
+def check_task(model_config: Any, embeddings: bool) -> None:
+    if embeddings and not configs.embeds(model_config):
+        raise UnsupportedError("This model makes no embeddings. Use generate or /v1/completions.")
+    if configs.embeds(model_config) and not embeddings:
+        raise UnsupportedError("This model makes only embeddings. Use encode or /v1/embeddings.")
 
 
 def check_prompt(model_config: Any, token_ids: Iterable[Any], params: Any, added: int) -> None:

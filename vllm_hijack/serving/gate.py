@@ -14,7 +14,7 @@ from vllm_hijack.checkpoint import setting
 from vllm_hijack.core import settings
 from vllm_hijack.core.errors import UnsupportedError
 from vllm_hijack.core.facts import facts_of
-from vllm_hijack.serving import aside, body, fields, pieces, prompts, templates, weight
+from vllm_hijack.serving import arrival, aside, body, fields, pieces, prompts, templates, weight
 from vllm_hijack.serving.api_key import route_paths
 
 from vllm.entrypoints.openai import protocol
@@ -24,8 +24,9 @@ _GENERATING = {
     "/v1/chat/completions": protocol.ChatCompletionRequest,
     "/v1/completions": protocol.CompletionRequest,
 }
+_EMBEDDING = "/v1/embeddings"
 # Routes that the program has added may take other bodies, and are left alone.
-_ROUTES = {*_GENERATING, "/v1/embeddings", "/tokenize", "/detokenize"}
+_ROUTES = {*_GENERATING, _EMBEDDING, "/tokenize", "/detokenize"}
 _MESSAGES = 256
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
@@ -64,9 +65,12 @@ class Gate:
         await _where(len(raw) > weight.LIGHT_BYTES, self._admit, scope, receive, send, raw, route)
 
     async def _admit(self, scope: Any, receive: Any, send: Any, raw: bytes, route: str) -> None:
-        model = scope["app"].state.openai_serving_chat.model_config
+        serving = scope["app"].state.openai_serving_tokenization  # which every kind of model has
+        model = serving.model_config
         try:
-            request = await _prepare(body.parse(raw), route, scope["app"].state)
+            if route in _GENERATING or route == _EMBEDDING:  # 0.6.4 refuses with the status 200
+                arrival.check_task(model, embeddings=route == _EMBEDDING)
+            request = await _prepare(body.parse(raw), route, serving)
             valid = _validated(request, route)
             own_id = self._claim(request)
         except UnsupportedError as error:
@@ -123,22 +127,19 @@ async def _read(scope: dict[str, Any], receive: Any) -> bytes | None:
     return None
 
 
-async def _prepare(request: Any, route: str, state: Any) -> fields.Body:
+async def _prepare(request: Any, route: str, serving: Any) -> fields.Body:
     if not isinstance(request, dict):
         raise UnsupportedError("The request must be a JSON object.")
     body.check_counts(request)
-    chat = state.openai_serving_chat
     if "messages" in request:
-        tokenizer = await chat.engine_client.get_tokenizer(None)
-        template = request.get("chat_template") or chat.chat_template
+        tokenizer = await serving.engine_client.get_tokenizer(None)
+        template = request.get("chat_template") or serving.chat_template
         fields.translate_messages(request, str(template or getattr(tokenizer, "chat_template", "")))
     if kind := _GENERATING.get(route):
         fields.translate(request, kind.model_fields)
         if settings.is_on(settings.GENERATION_CONFIG):
-            unset = {
-                k: v for k, v in _defaults(chat.model_config).items() if request.get(k) is None
-            }
-            request.update(unset)
+            defaults = _defaults(serving.model_config)
+            request.update({k: v for k, v in defaults.items() if request.get(k) is None})
     return request
 
 
