@@ -1,11 +1,12 @@
-"""Top-k and top-p without sorting a whole vocabulary, where the likeliest few decide."""
+"""Top-k and top-p without sorting a whole vocabulary."""
 
 from __future__ import annotations
 
 import numpy as np
 import torch
 
-CANDIDATES = 512
+# Tokens are binned by how far their logit is below the best. The last bin takes all past 32.
+_BINS_PER_UNIT, _LAST_BIN = 64, 2048
 
 
 def lowest_kept(logits: torch.Tensor, top_k: int, top_p: float) -> float:
@@ -16,12 +17,14 @@ def lowest_kept(logits: torch.Tensor, top_k: int, top_p: float) -> float:
         logits = logits[logits >= least]  # with any that tie
     if top_p >= 1 or not len(logits):
         return float(least) if limited else -torch.inf
-    total = logits.logsumexp(0)
-    for count in (min(CANDIDATES, len(logits)), len(logits)):
-        # NumPy sorts several times as fast as torch, which also keeps track of the indices.
-        whole = count == len(logits)
-        best = -torch.from_numpy(np.sort(-logits.numpy())) if whole else logits.topk(count).values
-        needed = int(((best - total).exp().cumsum(0) < top_p).sum()) + 1
-        if needed <= count:
-            break
-    return float(best[min(needed, count) - 1])
+    values = logits.numpy()
+    if not np.isfinite(best := values.max()):
+        return float(best)
+    weights = np.exp(values - best)
+    bins = (np.minimum(best - values, _LAST_BIN / _BINS_PER_UNIT) * _BINS_PER_UNIT).astype(np.intp)
+    mass = np.bincount(bins, weights).cumsum()
+    # Only the bin in which the mass reaches top_p needs an order.
+    edge = mass.searchsorted(wanted := top_p * mass[-1])
+    inside = np.sort(values[bins == edge])[::-1]
+    reached = np.exp(inside - best).cumsum(dtype=np.float64) + (mass[edge - 1] if edge else 0)
+    return float(inside[min(reached.searchsorted(wanted), len(inside) - 1)])
