@@ -1,6 +1,7 @@
-"""Counting and writing JSON in pieces gives what doing it at once gives."""
+"""Counting and writing JSON in pieces gives what doing it at once gives, and prompts are paced."""
 
 import json
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vllm_hijack.core.errors import UnsupportedError
-from vllm_hijack.serving import body, pieces
+from vllm_hijack.serving import body, pieces, weight
 
 TEXT = st.text('\\",[{é', max_size=8)
 VALUES = st.recursive(
@@ -35,3 +36,17 @@ def test_containers_are_counted_exactly_wherever_a_piece_ends(value, piece):
         assert body.parse(raw) == value
         with pytest.raises(UnsupportedError, match="arrays and objects"):
             body.parse(f"[{raw}]")
+
+
+@pytest.mark.parametrize(
+    ("n", "stop", "at_once"),
+    [
+        (1, None, 512),
+        (1, "a" * 1024, 512),
+        (4, ["a"] * 4, 128),
+        (1, ["a"] * 1024, 64),
+        (999, [], 2),
+    ],
+)
+def test_fewer_prompts_enter_at_once_with_many_samples_or_stops(n, stop, at_once):
+    assert weight.prompts_at_once(SimpleNamespace(n=n, stop=stop), 256) == at_once

@@ -77,8 +77,7 @@ class Gate:
             return await refusal(str(error))(scope, receive, send)
         heavy = weight.is_heavy(request, valid, model.is_multimodal_model)
         limits = facts_of(model).limits
-        # Twice a batch, so that the engine has more at hand when some end.
-        at_once = limits and max(2 * limits.max_num_seqs // max(getattr(valid, "n", 1) or 1, 1), 2)
+        at_once = limits and weight.prompts_at_once(valid, limits.max_num_seqs)
         try:
             with setting(prompts.AT_ONCE, at_once), setting(templates.BROUGHT, _templated(request)):
                 await _where(heavy, self._pass_on, scope, receive, send, request)

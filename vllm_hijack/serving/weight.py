@@ -10,6 +10,8 @@ from vllm_hijack.isolation.turns import LIGHT_SEQUENCES
 #: A larger body takes over some hundredths of a second to parse and tokenize.
 LIGHT_BYTES = 1 << 16
 MAX_LOGPROBS = 1 << 20
+# The engine copies each prompt's stop strings as it arrives, and takes no step meanwhile.
+_STOPS_AT_ONCE = 1 << 16
 
 
 def is_heavy(body: dict[str, Any], generating: Any, multimodal: bool) -> bool:
@@ -25,6 +27,13 @@ def is_heavy(body: dict[str, Any], generating: Any, multimodal: bool) -> bool:
         or generating.prompt_logprobs is not None
         or (_alternatives(generating) is not None and not generating.stream)
     )
+
+
+def prompts_at_once(generating: Any, max_num_seqs: int) -> int:
+    """Twice a batch, so that the engine has more at hand when some end."""
+    samples, stops = getattr(generating, "n", 1) or 1, getattr(generating, "stop", None)
+    copies = _STOPS_AT_ONCE // (len(stops) if stops and isinstance(stops, list) else 1)
+    return max(min(2 * max_num_seqs // max(samples, 1), copies), 2)
 
 
 def check_reply(request: Any, prompts: list[int]) -> None:
