@@ -21,6 +21,7 @@ from vllm_hijack.isolation.guard import guard_of
 
 #: A request is heavy past this many sequences, or while it computes more prompt tokens than this.
 LIGHT_SEQUENCES, LIGHT_TOKENS = 8, 256
+_CHUNK = 128
 # Most masks take a few milliseconds. Waiting for those keeps their requests in the batch.
 _MASK_SECONDS = 0.01
 _QUEUES = ("running", "waiting", "swapped")
@@ -101,7 +102,10 @@ class Lanes:
     """Gives the light requests and the heavy ones half of the engine's time each."""
 
     def __init__(self, engine: Any) -> None:
-        self._configs = {False: engine.scheduler_config, True: _for_heavy_requests(engine)}
+        self._light = engine.scheduler_config
+        # A step must have room for a token of each sequence, but prompts can be cut finer.
+        self._heavy = _in_chunks(engine, max(LIGHT_TOKENS, self._light.max_num_seqs))
+        self._prompts = _in_chunks(engine, _CHUNK)
         self._heavy_turn, self._since = False, time.monotonic()
         self._owed_to_light = 0.0
         #: A request that found no cache blocks, and how many tokens it had then.
@@ -122,7 +126,10 @@ class Lanes:
         else:
             self._heavy_turn, self._owed_to_light = bool(lanes[True]), 0.0
         self._since = now
-        return lanes[self._heavy_turn], self._configs[self._heavy_turn]
+        if not self._heavy_turn:
+            return lanes[False], self._light
+        only_prompts = all(group.is_prefill() for group in lanes[True])
+        return lanes[True], self._prompts if only_prompts else self._heavy
 
     def came_to_nothing(self, groups: set[Any]) -> None:
         self._owed_to_light = 0.0  # the time since makes it the other lane's turn
@@ -131,7 +138,7 @@ class Lanes:
             self._starved = oldest, _progress(oldest)
 
 
-def _for_heavy_requests(engine: Any) -> Any:
+def _in_chunks(engine: Any, tokens: int) -> Any:
     """The scheduler's config, with prompts computed in short chunks if the model allows that."""
     from vllm_hijack.models.rotary import fixed_up_to
 
@@ -149,7 +156,7 @@ def _for_heavy_requests(engine: Any) -> Any:
     if whole_prompts:
         return config
     block, chunked = engine.cache_config.block_size, copy.copy(config)
-    tokens = math.ceil(max(LIGHT_TOKENS, config.max_num_seqs) / block) * block
+    tokens = math.ceil(tokens / block) * block
     if not (config.chunked_prefill_enabled and config.max_num_batched_tokens < tokens):
         chunked.chunked_prefill_enabled, chunked.max_num_batched_tokens = True, tokens
     return chunked
