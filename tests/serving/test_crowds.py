@@ -137,6 +137,18 @@ async def overtakes_a_full_batch(client):
     assert (await full)["usage"]["completion_tokens"] == 1600
 
 
+async def shares_a_full_cache(models):
+    """A heavy and a light prompt fill the cache between them, and each has another behind it."""
+    options = differential.options_of(models, "text", "everything on v2")
+    async with differential.in_process(*options) as client:
+        prompts = [[5 + index] * length for index, length in enumerate([270, 110] * 2)]
+        all_four = asyncio.gather(*(ask(client, {**SMALL, "prompt": p}) for p in prompts))
+        while not all_four.done():
+            assert client.engine.scheduler[0].num_cumulative_preemption < 100, "they start over"
+            await asyncio.sleep(0.01)
+        assert all_four.result() == [await ask(client, {**SMALL, "prompt": p}) for p in prompts]
+
+
 class Held:
     """A compiled guide that allows every token, but only once a file exists."""
 
@@ -288,6 +300,7 @@ def run_all(models):
 
     gc.freeze()  # as `make_llm` does
     found = {kind: attempt(compare, models, kind) for kind in QUICK}
+    found["full"] = attempt(asyncio.run, shares_a_full_cache(models))
     found["embedding"] = attempt(asyncio.run, embeds_elsewhere(models))
     return found, with_and_without({patch: check for patch, (check, _) in CHECKS.items()}, models)
 
@@ -301,6 +314,10 @@ def results(tmp_path_factory):
 @pytest.mark.parametrize(("kind", "mode"), [(k, m) for k, modes in QUICK.items() for m in modes])
 def test_a_crowd_changes_no_answer_and_a_stream_adds_up(results, kind, mode):
     assert outcome(results[0][kind])[mode] == []
+
+
+def test_light_and_heavy_prompts_do_not_preempt_each_other_for_ever(results):
+    outcome(results[0]["full"])
 
 
 def test_an_embedding_model_refuses_to_generate_and_moves_heavy_requests_aside(results):

@@ -81,8 +81,9 @@ class Turns:
                 getattr(scheduler, name).extend(group for group in queue if group not in seen)
         # vLLM sorts a step by adapter, but its runner needs the prefills first.
         outputs.scheduled_seq_groups.sort(key=lambda own: not own.seq_group.is_prefill())
-        if self._lanes and not outputs.scheduled_seq_groups:
-            self._lanes.came_to_nothing(seen)
+        # A lane can't preempt the other's requests, so both could go on starting their own over.
+        if self._lanes and (outputs.preempted or not outputs.scheduled_seq_groups):
+            self._lanes.ran_short(seen)
         self.in_use = len(seen) < len(groups) or any(map(self.concerns, groups))
         return outputs
 
@@ -131,7 +132,7 @@ class Lanes:
         only_prompts = all(group.is_prefill() for group in lanes[True])
         return lanes[True], self._prompts if only_prompts else self._heavy
 
-    def came_to_nothing(self, groups: set[Any]) -> None:
+    def ran_short(self, groups: set[Any]) -> None:
         self._owed_to_light = 0.0  # the time since makes it the other lane's turn
         if self._starved is None and (waiting := [g for g in groups if not g.is_finished()]):
             oldest = min(waiting, key=lambda group: group.arrival_time)
