@@ -117,6 +117,11 @@ async def embeds_elsewhere(models):
                 assert await embed(messages=HELLO["messages"], chat_template=template) == alone[:1]
 
 
+async def refuses_to_embed(client):
+    reply = await client.post("/v1/embeddings", json={"model": "m", "input": "Hi"})
+    assert (reply.status_code, "makes no embeddings" in reply.text) == (400, True)
+
+
 async def paces_many_prompts(client):
     many, queued = asyncio.ensure_future(ask(client, {**SMALL, "prompt": list("ab" * 50)})), [0]
     while not many.done():
@@ -301,6 +306,7 @@ def run_all(models):
     gc.freeze()  # as `make_llm` does
     found = {kind: attempt(compare, models, kind) for kind in QUICK}
     found["full"] = attempt(asyncio.run, shares_a_full_cache(models))
+    found["no embedding"] = attempt(served(refuses_to_embed), models)
     found["embedding"] = attempt(asyncio.run, embeds_elsewhere(models))
     return found, with_and_without({patch: check for patch, (check, _) in CHECKS.items()}, models)
 
@@ -318,6 +324,10 @@ def test_a_crowd_changes_no_answer_and_a_stream_adds_up(results, kind, mode):
 
 def test_light_and_heavy_prompts_do_not_preempt_each_other_for_ever(results):
     outcome(results[0]["full"])
+
+
+def test_a_model_that_generates_refuses_to_embed(results):
+    outcome(results[0]["no embedding"])
 
 
 def test_an_embedding_model_refuses_to_generate_and_moves_heavy_requests_aside(results):
