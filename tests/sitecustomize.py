@@ -2,7 +2,13 @@
 
 import atexit
 import gc
+import os
 
 # Collecting garbage is a quarter of the time that importing vLLM takes, and most of its exit.
 gc.set_threshold(200_000)
 atexit.register(gc.freeze)
+
+if os.environ.get("SIMULATED_GPU"):
+    from support import gpu
+
+    gpu.install()

@@ -1,0 +1,58 @@
+"""A simulated NVIDIA GPU, on which vLLM's own GPU worker, attention backends and graphs run.
+
+Only what needs the hardware is stood in for: the driver, the compiled kernels and NCCL. A process
+gets one by the variable `SIMULATED_GPU`, which holds a compute capability, and so do its children.
+It can't show speed, memory use, races between streams, or how a real kernel rounds.
+"""
+
+import os
+import sys
+from importlib import import_module
+from types import ModuleType
+
+#: Compute capabilities. vLLM takes FlashAttention on the first, and xformers on the second.
+H100, T4 = "9.0", "7.5"
+
+
+def on_gpu(profile="cuda", card=H100, **more):
+    """The environment for a child. With the profile `off`, it runs stock vLLM."""
+    return {"SIMULATED_GPU": card, "VLLM_HIJACK_PROFILE": profile, **more}
+
+
+def capability():
+    return tuple(map(int, os.environ["SIMULATED_GPU"].split(".")))
+
+
+def module(name, **members):
+    sys.modules[name] = made = ModuleType(name)
+    vars(made).update(__file__=f"{name}.py", **members)
+
+
+def install():
+    """As Python starts. Nothing is imported here, so the order of imports stays the program's."""
+    from wrapt import register_post_import_hook as after
+
+    # Compiled code would bypass the simulated memory.
+    os.environ.update(TORCHDYNAMO_DISABLE="1", PYTORCH_JIT="0", TRITON_INTERPRET="1")
+    module(
+        "pynvml",
+        nvmlInit=lambda: None,
+        nvmlShutdown=lambda: None,
+        nvmlDeviceGetCount=lambda: 2,
+        nvmlDeviceGetHandleByIndex=lambda index: index,
+        nvmlDeviceGetCudaComputeCapability=lambda handle: capability(),
+        nvmlDeviceGetName=lambda handle: "Simulated GPU",
+    )
+    module("vllm._C")
+    module("vllm._moe_C")
+    module("vllm.vllm_flash_attn.vllm_flash_attn_c")
+    # A cache of compiled kernels, which can't wrap an interpreted one.
+    module("vllm.triton_utils.libentry", libentry=lambda: lambda kernel: kernel)
+
+    def load(*parts):
+        return lambda _: [import_module(f"{__name__}.{part}") for part in parts]
+
+    after(load("driver", "kernels", "paged_attention", "flash_attention"), "torch")
+    after(load("triton_launches"), "triton.runtime.interpreter")
+    after(load("xformers_attention"), "xformers.ops")
+    after(load("nccl"), "vllm.distributed.device_communicators.pynccl_wrapper")

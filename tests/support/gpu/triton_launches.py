@@ -1,0 +1,86 @@
+"""Triton's kernels run in its interpreter, as launches on the simulated GPU.
+
+Those for LoRA have a stand-in: they split each product up to 64 ways, which takes the interpreter
+minutes. vLLM's checks before their launch are the real ones.
+"""
+
+import inspect
+import re
+from functools import partial
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+from support.gpu import memory
+from support.gpu.kernels import check, within
+
+_interpret, _builder = interpreter.GridExecutor.__call__, interpreter.InterpreterBuilder
+#: The first and the last address of each tensor of the launch that is running.
+_BOUNDS = []
+
+
+def _launch(self, *args, **options):
+    given = {k: v for k, v in options.items() if k not in interpreter.RESERVED_KWS}
+    given = inspect.getcallargs(self.fn, *args, **given)
+    for name, value in given.items():
+        if torch.is_tensor(value) and not memory.on_device(value):
+            raise ValueError(f"Pointer argument ({name}) cannot be accessed from Triton")
+    is_lora = re.fullmatch(r"_[bs]gmv_\w+_kernel", self.fn.__name__)
+    function = partial(_lora, self.grid) if is_lora else partial(_interpreted, self)
+    with torch._C.DisableTorchFunction():
+        function(**given)
+        memory.launch(function, (), given)
+
+
+def _interpreted(executor, **given):
+    """The interpreter computes in numpy, which has no bfloat16."""
+    widened = {}
+    for name, value in given.items():
+        if torch.is_tensor(value) and value.dtype == torch.bfloat16:
+            whole = value.new_empty(0).set_(value.untyped_storage())
+            _, wide = widened.setdefault(whole.data_ptr(), (whole, whole.float()))
+            given[name] = wide.as_strided(value.shape, value.stride(), value.storage_offset())
+        elif value is tl.bfloat16:
+            given[name] = tl.float32
+    storages = [value.untyped_storage() for value in given.values() if torch.is_tensor(value)]
+    _BOUNDS[:] = [(own.data_ptr(), own.data_ptr() + own.nbytes() - 1) for own in storages]
+    with np.errstate(all="ignore"):
+        _interpret(executor, **given)
+    for whole, wide in widened.values():
+        whole.copy_(wide)
+
+
+def _checked(access, mask_at):
+    def checked(self, *args):
+        addresses = args[0].data[np.broadcast_to(args[mask_at].data, args[0].data.shape)]
+        if addresses.size:
+            low, high = int(addresses.min()), int(addresses.max())
+            check(any(a <= low and high <= b for a, b in _BOUNDS), "an illegal address")
+        return access(self, *args)
+
+    return checked
+
+
+def _lora(grid, input_ptr, lora_ptr, out_ptr, lora_indices, **options):
+    """`out += scaling * input @ lora.T`, for the rows of each sequence that has an adapter."""
+    count = (grid(options) if callable(grid) else grid)[-1]
+    spans = [(row, 1) for row in range(count)]
+    if "seq_lens" in options:
+        spans = zip(options["b_seq_start_loc"][:count].tolist(), options["seq_lens"].tolist())
+    first = options.get("slice_offset", 0)
+    for (start, length), slot in zip(spans, lora_indices):
+        if slot != -1:
+            weight = lora_ptr[within(slot, len(lora_ptr))]
+            x = input_ptr[start : start + length].to(weight.dtype)
+            change = x.float() @ weight.float().T * options.get("scaling", 1)
+            out = out_ptr[start : start + length, first : first + len(weight)]
+            out.copy_(out + change if options.get("ADD_INPUTS", True) else change)
+
+
+interpreter.GridExecutor.__call__ = _launch
+# Its copies to the host and back have nothing to do here.
+interpreter.GridExecutor._restore_args_dev = lambda *_: None
+_builder.create_masked_load = _checked(_builder.create_masked_load, 1)
+_builder.create_masked_store = _checked(_builder.create_masked_store, 2)
