@@ -28,6 +28,15 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _transformers_beside_vllm():
+    """`TEST_TRANSFORMERS` gives vLLM's processes another release. The judge keeps its own."""
+    if release := os.environ.get("TEST_TRANSFORMERS"):
+        from support import installs, process
+
+        process.SITES.append(installs.other_transformers(release))
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """`tiny("llama", hidden_size=96)` gives the folder of a tiny random checkpoint."""

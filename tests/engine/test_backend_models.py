@@ -99,7 +99,7 @@ def test_it_matches_on_its_own_cache_and_the_log_says_why(folders, runs, name):
 
 def test_the_cases_have_what_they_are_there_for(runs):
     def of(name, key):
-        return {layer[key] for layer in runs[name].plan["layers"]}
+        return {layer[key] for layer in outcome(runs[name]).plan["layers"]}
 
     assert of("gemma3_text", "window") == of("gpt_oss", "window") == {8, None}
     assert of("gpt_oss", "sinks") == {True}
@@ -128,4 +128,4 @@ def test_the_kept_sweep_covers_transformers_and_agrees_with_these_runs(runs):
     assert set(rows) == set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
     assert not [name for name, row in rows.items() if row["outcome"] in ("wrong", "fails")]
     for name in [*CAPTURED, *EXPERTS, *OWN_CACHE]:
-        assert (rows[name]["path"] == "paged") == bool(runs[name].plan["layers"])
+        assert (rows[name]["path"] == "paged") == bool(outcome(runs[name]).plan["layers"])

@@ -215,6 +215,8 @@ VARIANTS = {
     "qwen2-windows": case(
         "qwen2", use_sliding_window=True, sliding_window=8, max_window_layers=1, head_dim=24
     ),
+    # As Qwen's model cards have it: the original context is the config's own.
+    "qwen2-yarn": case("qwen2", max_position_embeddings=64, rope_scaling=_YARN),
     "qwen2_moe-sparse": case(
         "qwen2_moe",
         qkv_bias=False,

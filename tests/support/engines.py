@@ -2,7 +2,9 @@
 
 import asyncio
 import gc
+import os
 import random
+import re
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
@@ -136,12 +138,34 @@ def generate_each(cases):
     return {name: attempt(generate, **arguments) for name, arguments in cases.items()}
 
 
+#: How a model is refused that needs a newer transformers.
+_TOO_OLD = (
+    "needs transformers [0-9.]+ or later",
+    "does not recognize this architecture",
+    "nor transformers [0-9.]+ has a causal language model for [^ ]*(qwen3|gemma3)",
+    "cannot import name 'ALL_ATTENTION_FUNCTIONS'",  # by the tests' own remote code
+    "Llama4ForCausalLM is not causal",  # its cache and its mask disagree on 4.55
+)
+
+
+def _skip_if_too_old(result):
+    older = os.environ.get("TEST_TRANSFORMERS", "4.57") != "4.57"
+    if older and isinstance(result, Failure):
+        import pytest
+
+        for pattern in _TOO_OLD:
+            if found := re.search(pattern, result.trace):
+                pytest.skip(found[0])
+
+
 def outcome(result):
+    _skip_if_too_old(result)
     assert not isinstance(result, Failure), result.trace
     return result
 
 
 def refusal(result):
+    _skip_if_too_old(result)
     assert isinstance(result, Failure), "it was not refused"
     assert result.kind == "UnsupportedError", result.trace
     return result.message

@@ -39,18 +39,26 @@ def add_fork(site, edits=()):
 
 _TRANSFORMERS = {
     "4.45": ["transformers==4.45.2", "tokenizers==0.20.3"],
+    "4.48": ["transformers==4.48.3", "tokenizers==0.21.4"],
+    "4.51": ["transformers==4.51.3", "tokenizers==0.21.4"],
+    "4.55": ["transformers==4.55.4", "tokenizers==0.21.4"],
+    "4.57": ["transformers==4.57.6", "tokenizers==0.22.1"],
     "5": ["transformers>=5,<6"],
 }
 
 
 def other_transformers(release):
-    """Installed once, beside the environment. 5 brings all its dependencies, but no torch."""
-    site = Path(sys.prefix).with_name(f"transformers-{release}")
+    """5 brings all its dependencies, but no torch."""
+    alone = [] if release == "5" else ["--no-deps"]
+    return beside(f"transformers-{release}", *alone, *_TRANSFORMERS[release])
+
+
+def beside(name, *arguments):
+    """A folder that pip installs into once, beside the environment."""
+    site = Path(sys.prefix).with_name(name)
     with FileLock(f"{site}.lock"):
         if not (site / ".installed").exists():
-            alone = [] if release == "5" else ["--no-deps"]
-            installer = [sys.executable, "-m", "pip", "install", "--upgrade", "--target", site]
-            run(*installer, *alone, *_TRANSFORMERS[release])
+            run(sys.executable, "-m", "pip", "install", "--upgrade", "--target", site, *arguments)
             (site / ".installed").touch()
     return site
 

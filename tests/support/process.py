@@ -13,11 +13,13 @@ from pathlib import Path
 TESTS = Path(__file__).parents[1]
 ROOT = TESTS.parent
 TIMEOUT = int(os.environ.get("TEST_CHILD_SECONDS", "600"))
+#: Folders for the path of every child, after those that a test gives.
+SITES = []
 
 
 def run(*command, env=None, path=(), cwd=None, check=True, timeout=TIMEOUT):
     """Run a command with `path` before site-packages. A value of None in `env` unsets it."""
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, [*path, TESTS]))}
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, [*path, *SITES, TESTS]))}
     environment.update(env or {})
     with tempfile.TemporaryDirectory() as scratch:
         out, err = Path(scratch, "out"), Path(scratch, "err")

@@ -24,7 +24,7 @@ def build_config(kind: type, saved: Settings, build: Callable[[Settings], Any]) 
         return build(saved)
     settings = in_older_format(saved)
     flat = families.by_type(settings.get("model_type")).flat
-    if flat and "rope_parameters" in (settings.get("text_config") or {}):
+    if flat and settings.get("text_config"):
         settings = {**settings["text_config"], **settings}
         if "text_config" not in declared:
             del settings["text_config"]

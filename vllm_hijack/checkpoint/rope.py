@@ -138,14 +138,44 @@ def normalise(config: Any, overrides: Settings) -> None:
 def for_transformers(config: Any, long: bool) -> tuple[Any, float | None]:
     """The config to compute a table from, and the scale to give it if not transformers' own."""
     kind, scaling, reach = table_kind(config), scaling_of(config), "long" if long else "short"
-    # transformers 4.45 ignores LongRoPE's `length` and YaRN's original context, so state them.
-    config = copy.copy(config)
-    if kind == "longrope":
-        factors = scaling[f"{reach}_factor"]
+    if kind == "longrope":  # transformers 4.45 ignores the length, so state the factors for it
+        config, factors = copy.copy(config), scaling[f"{reach}_factor"]
         config.rope_scaling = {**scaling, "short_factor": factors, "long_factor": factors}
-    elif kind == "yarn":
-        config.max_position_embeddings = scaling[_ORIGINAL]
     return config, scaling.get(f"{reach}_mscale")  # PhiMoE's
+
+
+def yarn_ramp(config: Any, width: int) -> tuple[float, float]:
+    """The pairs of a head between which YaRN goes over from the plain frequency to the scaled."""
+    scaling = scaling_of(config)
+    original = scaling.get(_ORIGINAL) or config.max_position_embeddings
+    first, last = (
+        width / 2 * math.log(original / (math.tau * turns), config.rope_theta)
+        for turns in (scaling.get("beta_fast") or 32, scaling.get("beta_slow") or 1)
+    )
+    if scaling.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    return max(first, 0), min(last, width - 1)
+
+
+def yarn_scale(scaling: Settings) -> float:
+    """What YaRN multiplies its cosines and sines by."""
+    if (stated := scaling.get("attention_factor")) is not None:
+        return stated
+    above, below = scaling.get("mscale"), scaling.get("mscale_all_dim")
+    if above and below:
+        return _magnitude(scaling, above) / _magnitude(scaling, below)
+    return _magnitude(scaling)
+
+
+def _magnitude(scaling: Settings, weight: float = 1) -> float:
+    return 1 + 0.1 * weight * math.log(max(scaling["factor"], 1))
+
+
+def state_yarn_factor(config: Any) -> None:
+    """transformers 4.51 to 4.55 ignore YaRN's factor, and take the ratio of the two contexts."""
+    scaling = scaling_of(config)
+    if rope_kind(scaling) == "yarn" and scaling.get(_ORIGINAL) and scaling.get("factor"):
+        config.max_position_embeddings = round(scaling[_ORIGINAL] * scaling["factor"])
 
 
 def beyond_vllm(scaling: Any) -> str | None:
@@ -175,17 +205,9 @@ def _yarn(scaling: dict[str, Any], context: int, length: int) -> dict[str, Any]:
             f"The model's YaRN reaches {int(original * factor)} tokens, not {length}. Lower "
             "max_model_len, or raise the factor in rope_scaling."
         )
-
-    def magnitude(weight: float = 1) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
-    wanted = scaling.get("attention_factor")
-    if wanted is None:
-        above, below = scaling.get("mscale"), scaling.get("mscale_all_dim")
-        wanted = magnitude(above) / magnitude(below) if above and below else magnitude()
     return {
         "factor": factor,
         _ORIGINAL: original,
-        "attn_factor": wanted / magnitude(),
+        "attn_factor": yarn_scale(scaling) / _magnitude(scaling),
         **{key: scaling[key] for key in ("beta_fast", "beta_slow") if scaling.get(key)},
     }

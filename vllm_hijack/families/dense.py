@@ -74,6 +74,7 @@ FAMILIES = (
         rope_table=True,
     ),
     Family("qwen2", slides=past_the_full_layers, fixed_heads=True, rope_table=True),
+    Family("qwen3", slides=past_the_full_layers),
     Family("stablelm", only=SILU, repair=_stablelm, rope_table=True),
     Family("starcoder2", fixed_heads=True, rope_table=True),
     Family("mamba falcon_mamba", state_space=True),

@@ -34,6 +34,12 @@ FAMILIES = (
         rope_table=True,
     ),
     Family("gemma3", normalise=_gemma3),
-    Family("gemma3_text", local_theta=_LOCAL_THETA, overflows_in_float16=True, scaled_context=True),
+    Family(
+        "gemma3_text",
+        local_theta=_LOCAL_THETA,
+        overflows_in_float16=True,
+        scaled_context=True,
+        slides=lambda config, layer: (layer + 1) % getattr(config, "sliding_window_pattern", 6) > 0,
+    ),
     Family("gemma3n_text", local_theta=_LOCAL_THETA),
 )

@@ -5,6 +5,7 @@ Half of vLLM's classes drop `rope_scaling`, and the others read only some of its
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from vllm.model_executor.layers.rotary_embedding import (
     Llama3RotaryEmbedding,
     Phi3LongRoPEScaledRotaryEmbedding,
     RotaryEmbedding,
+    YaRNScalingRotaryEmbedding,
 )
 
 # The kinds that vLLM computes as transformers does.
@@ -63,10 +65,23 @@ def _too_long(model_config: Any) -> UnsupportedError:
 
 def table(config: Any, positions: torch.Tensor, length: int) -> torch.Tensor:
     """Cosines, then sines, for these positions of a sequence that has `length` tokens."""
-    own, scale = rope.for_transformers(config, length > fixed_up_to(config))
-    frequencies, usual = ROPE_INIT_FUNCTIONS[rope.table_kind(config)](own, positions.device, length)
+    frequencies, scale = _frequencies(config, positions.device, length)
     angles = torch.outer(positions.float(), frequencies)
-    return torch.cat((angles.cos(), angles.sin()), -1) * (scale or usual)
+    return torch.cat((angles.cos(), angles.sin()), -1) * scale
+
+
+def _frequencies(config: Any, device: torch.device, length: int) -> tuple[torch.Tensor, float]:
+    kind = rope.table_kind(config)
+    if kind != "yarn":
+        own, scale = rope.for_transformers(config, length > fixed_up_to(config))
+        frequencies, usual = ROPE_INIT_FUNCTIONS[kind](own, device, length)
+        return frequencies, scale or usual
+    # Each release of transformers before 4.56 ignores one or another of YaRN's keys.
+    plain, _ = ROPE_INIT_FUNCTIONS["default"](config, device)
+    first, last = rope.yarn_ramp(config, 2 * len(plain))
+    share = ((torch.arange(len(plain), device=device) - first) / (last - first or 1e-3)).clamp(0, 1)
+    scaled = plain / config.rope_scaling["factor"]
+    return torch.lerp(plain, scaled, share.float()), rope.yarn_scale(config.rope_scaling)
 
 
 class TableRotary(RotaryEmbedding):
@@ -115,7 +130,20 @@ def set_rotary(model: torch.nn.Module, model_config: Any) -> None:
     varies = length > fixed_up_to(config)
     rows = 1 if varies else max(length, config.max_position_embeddings)
     rotary = TableRotary(config, head_size, getattr(stock, "is_neox_style", True), rows)
+    if not varies and _is_alike(stock, rotary, length):
+        return
     for owner in owners:
         owner.rotary_emb = rotary
     if varies:
         model.register_forward_pre_hook(rotary.follow_lengths, with_kwargs=True)
+
+
+def _is_alike(stock: Any, ours: TableRotary, length: int) -> bool:
+    """Whether vLLM's YaRN differs only in rounding. It then stays, so that no token changes."""
+    if type(stock) is not YaRNScalingRotaryEmbedding or stock.head_size != ours.head_size:
+        return False
+    if stock.rotary_dim != ours.rotary_dim or len(stock.cos_sin_cache) < length:
+        return False
+    frequencies, scale = _frequencies(ours.config, stock.cos_sin_cache.device, 1)
+    theirs = stock._compute_inv_freq(stock.scaling_factor)
+    return math.isclose(scale, stock.mscale) and torch.allclose(theirs, frequencies, atol=0)

@@ -12,6 +12,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from transformers.modeling_utils import no_init_weights
 
+from vllm_hijack.checkpoint.rope import state_yarn_factor
+
 
 class _NothingHuge(TorchFunctionMode):
     """A layer's experts, allocated only to become a parameter, may be more than the memory."""
@@ -71,6 +73,7 @@ def _config_for(hf_class: Any, hf_config: Any) -> Any:
         config = config.text_config
     if window := getattr(config, "interleaved_sliding_window", None):  # hidden from vLLM only
         config.sliding_window = window
+    state_yarn_factor(config.get_text_config())
     # What a checkpoint was last trained or inspected with is of no use here.
     for key in ("output_attentions", "output_hidden_states", "output_router_logits"):
         if getattr(config, key, False):

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from transformers import CONFIG_MAPPING, PretrainedConfig
 
-SLIDING, FULL = "sliding_attention", "full_attention"
+from vllm_hijack.models.windows import layer_types
 
 
 class _WithDefaults(PretrainedConfig):
@@ -18,12 +18,7 @@ class _WithDefaults(PretrainedConfig):
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(**{"rope_scaling": None, **self.defaults, **settings})
-        if getattr(self, "layer_types", None) is None:
-            layers = range(self.num_hidden_layers)
-            self.layer_types = [SLIDING if self._slides(layer) else FULL for layer in layers]
-
-    def _slides(self, layer: int) -> bool:
-        raise NotImplementedError
+        self.layer_types = layer_types(self)
 
 
 class Qwen3Config(_WithDefaults):
@@ -53,9 +48,6 @@ class Qwen3Config(_WithDefaults):
         super().__init__(**settings)
         self.num_key_value_heads: int = self.num_key_value_heads or self.num_attention_heads
 
-    def _slides(self, layer: int) -> bool:
-        return self.sliding_window is not None and layer >= self.max_window_layers
-
 
 class Gemma3TextConfig(_WithDefaults):
     model_type = "gemma3_text"
@@ -81,9 +73,6 @@ class Gemma3TextConfig(_WithDefaults):
         "tie_word_embeddings": True,
         "vocab_size": 262_208,
     }
-
-    def _slides(self, layer: int) -> bool:
-        return (layer + 1) % getattr(self, "sliding_window_pattern", 6) != 0
 
 
 class Gemma3Config(PretrainedConfig):

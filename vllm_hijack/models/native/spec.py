@@ -13,6 +13,7 @@ from vllm_hijack.checkpoint.rope import beyond_vllm, for_vllm
 from vllm_hijack.core.errors import UnsupportedError
 from vllm_hijack.models.native import ACTIVATIONS
 from vllm_hijack.models.native.parts import Gated, SquaredReLU
+from vllm_hijack.models.windows import layer_types
 
 from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
 from vllm.model_executor.layers.rotary_embedding import get_rope
@@ -59,7 +60,7 @@ def head_size(config: Any) -> int:
 
 def sliding_layers(config: Any) -> list[bool]:
     """For each layer, whether `layer_types` gives it the window."""
-    kinds = config.layer_types
+    kinds = layer_types(config)
     if len(kinds) != config.num_hidden_layers:
         raise UnsupportedError(
             f"The config has {len(kinds)} layer_types for {config.num_hidden_layers} layers. Give "
