@@ -173,6 +173,13 @@ _step(
     required=True,
 )
 _step(
+    stages.load_model,
+    "attention.own_scale",
+    """Keep a layer's own scale in the kernels that assume one over the root of the head size.
+
+    vLLM's does after a cached prefix or a first chunk, and FlashInfer's does for any prompt.""",
+)
+_step(
     stages.build_model,
     "registry.repairs",
     "Honour what a class silently ignores: rope scaling, biases, an untied head and the like.",

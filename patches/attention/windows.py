@@ -6,6 +6,8 @@ from typing import Any
 
 from vllm_hijack import Capability, around
 from vllm_hijack.core.facts import facts_of
+from vllm_hijack.startup import stages
+from vllm_hijack_patches.startup import within
 
 _TARGET = "vllm.config.ModelConfig.get_sliding_window"
 
@@ -27,3 +29,28 @@ def no_model_window(original: Any, self: Any) -> None:
 def native_windows(original: Any, self: Any) -> Any:
     """Keep every block for a native class. Its layers have their own windows, on a GPU too."""
     return None if facts_of(self).is_native else original(self)
+
+
+@around(
+    "attention.gpu_windows",
+    _TARGET,
+    needs=Capability.GPU_ATTENTION,
+    requires="registry.choose",
+    outside="config.native_windows",
+)
+def gpu_windows(original: Any, self: Any) -> Any:
+    """Give each layer its own window on a GPU, where vLLM's one for all would be wrong.
+
+    Gemma 2 can then have a `max_model_len` past its window, and so can any model that is given
+    `disable_sliding_window`.
+    """
+    return None if facts_of(self).own_windows else original(self)
+
+
+within(
+    gpu_windows,
+    stages.make_model_config,
+    stages.choose_context,
+    stages.check_engine,
+    stages.load_model,
+)

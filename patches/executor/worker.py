@@ -89,3 +89,19 @@ def lazy_cache(original: Any, self: Any, num_blocks: int, device: str) -> Any:
     shape = self.attn_backend.get_kv_cache_shape(*sizes)
     is_swap = hasattr(self, "gpu_cache")  # which is allocated first
     return [host_zeros(shape, self.dtype, not is_swap) for _ in range(self.num_attention_layers)]
+
+
+@around("executor.profile_positions", "vllm.worker.model_runner.GPUModelRunnerBase.profile_run")
+def profile_positions(original: Any, self: Any) -> None:
+    """Keep the run that measures memory within the model's tables of positions.
+
+    With a small `max_num_seqs` its sequences are longer than `max_model_len`.
+    """
+    last = self.model_config.max_model_len - 1
+
+    def within(model: Any, args: Any, kwargs: Any) -> None:
+        if "positions" in kwargs:
+            kwargs["positions"].clamp_(max=last)
+
+    with self.model.register_forward_pre_hook(within, with_kwargs=True):
+        original(self)

@@ -223,7 +223,7 @@ def run_all(folders):
         results[name] = attempt(function, folders[model], **arguments)
     results.update(with_and_without(NEEDED, folders))
     vllm_hijack.undo()
-    os.environ.update(VLLM_HIJACK_PROFILE="cuda", VLLM_HIJACK_SKIP="platform.device")
+    os.environ.update(VLLM_HIJACK_PROFILE="stock", VLLM_HIJACK_SKIP="platform.device")
     vllm_hijack.apply()
     each("cuda", configured, ON_CUDA, device="cuda")
     return results
@@ -324,7 +324,7 @@ def test_on_cuda_graphs_stay_on_unless_the_forward_cannot_be_captured(results, n
     assert (why or "can be captured") in config["log"]
 
 
-def test_on_cuda_what_the_kernels_lack_is_refused(results):
+def test_on_vllms_other_devices_what_the_kernels_lack_is_refused(results):
     assert "attention sinks" in refusal(results["cuda", "sinks"])
     assert "Set max_model_len=8" in refusal(results["cuda", "windows"])
     assert "soft cap" in refusal(results["cuda", "soft cap"])

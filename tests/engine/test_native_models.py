@@ -23,7 +23,6 @@ from support.native import GEMMA3, GEMMA3_VISION, QWEN3, WINDOW, save, variant
 from support.process import fresh
 from support.reference import assert_matches
 from support.releases import since
-from support.simulated_kernels import awq_kernels, awq_quantise, gpu_attention
 from support.skipping import NOT_REFUSED, assert_needed, with_and_without
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
@@ -84,14 +83,11 @@ ADAPTED = ["qwen3", "gemma3", "gemma3 vision"]
 SPLIT = {"enable_prefix_caching": True, "enable_chunked_prefill": True}
 SPLIT.update(max_num_batched_tokens=32, max_num_seqs=8)
 CACHE = {"num_gpu_blocks_override": 64, "max_model_len": 128}
-FLASH = {"plain": {}, "prefixes": {"enable_prefix_caching": True}, "chunks": SPLIT}
 PROFILES = {
     "unpacked": ("cpu", "[capabilities]\npacked_qk_rotary = false"),
-    "quantising": ("cpu", "[capabilities]\nquantization = true"),
     # It takes its device for present, which is enough to configure an engine.
     "gpu": ("cuda", f"[detect]\nfiles = ['{__file__}']"),
 }
-AWQ = {"quant_method": "awq", "bits": 4, "group_size": 16, "zero_point": True}
 
 
 def new_prefixes(tensors):
@@ -100,16 +96,6 @@ def new_prefixes(tensors):
 
     assert "language_model.model.norm.weight" in tensors
     return {rename(name): tensor for name, tensor in tensors.items()}
-
-
-def quantised(tensors, packed):
-    result = dict(tensors)
-    for name in [name for name in tensors if name.endswith("_proj.weight")]:
-        stored, result[name] = awq_quantise(tensors[name], AWQ["group_size"])
-        if packed:
-            result.update({name.replace("weight", key): x for key, x in stored.items()})
-            del result[name]
-    return result
 
 
 @pytest.fixture(scope="module")
@@ -137,10 +123,7 @@ def folders(tmp_path_factory):
     old.update(rope_local_base_freq=..., sliding_window_pattern=...)
     add("gemma3 transformers 5", "gemma3 capped", rope_parameters=kinds, **old)
     add("gemma3 new prefixes", "gemma3 vision", new_prefixes)
-    add("wide", "gemma3", head_dim=64)  # the least that xformers takes
     add("float32", "gemma3", torch_dtype="float32")
-    add("awq", "qwen3", lambda t: quantised(t, True), quantization_config=AWQ)
-    add("dequantised", "qwen3", lambda t: quantised(t, False))
 
     add("stray tensor", "qwen3", plus(REFUSED["stray tensor"], lambda _: torch.ones(96)))
     add("missing tensor", "qwen3", lambda t: {k: t[k] for k in t if "1.self_attn.k_norm" not in k})
@@ -178,20 +161,6 @@ def twice(model, **arguments):
     """The second round finds its prefixes cached."""
     llm = natively(model, **arguments)
     return complete(llm) + complete(llm)
-
-
-def on_flash_attention(model, **arguments):
-    with gpu_attention():
-        llm = natively(model, **arguments)
-        layers = llm.llm_engine.model_executor.driver_worker.model_runner.model.model.layers
-        kinds = {type(layer.self_attn.attn.impl).__name__ for layer in layers}
-        assert kinds == {"FlashAttentionImpl", "WindowedFlashAttention"}
-        return complete(llm) + complete(llm)
-
-
-def on_xformers(model, **arguments):
-    with gpu_attention("xformers.XFormersBackend"):
-        natively(model, load_format="dummy", **arguments)
 
 
 def adapted(model, adapter):
@@ -254,10 +223,6 @@ def run_all(folders):
         results[name, "cpu"] = attempt(rotations_packed, folders[name])
     for name in ADAPTED:
         results[name, "lora"] = attempt(adapted, folders[name], folders[f"{name} adapter"])
-    for name, arguments in FLASH.items():
-        results["flash", name] = attempt(on_flash_attention, folders["gemma3"], **arguments)
-    results["xformers"] = attempt(on_xformers, folders["wide"])
-    results["short xformers"] = attempt(on_xformers, folders["wide"], max_model_len=WINDOW)
     results["image"] = attempt(with_an_image, vision)
     results["float16"] = attempt(configured, vision, dtype="float16")
     results["auto dtype"] = attempt(lambda: configured(vision, dtype="auto").model_config.dtype)
@@ -286,11 +251,6 @@ def run_all(folders):
     switch_to(folders["unpacked"])
     for name in PAIR:
         results[name, "unpacked"] = attempt(rotations_packed, folders[name])
-    switch_to(folders["quantising"])
-    with awq_kernels():
-        results["awq"] = attempt(
-            lambda: complete(natively(folders["awq"], dtype="float16"), PROMPTS[:-1])
-        )
 
     def on_cuda(question, expected, name="gemma3 vision"):
         def check():
@@ -357,21 +317,6 @@ def test_an_adapter_gives_the_merged_model(folders, results, name):
     assert with_it.logprobs != without.logprobs
     assert_matches(folders[f"{name} merged"], [with_it])
     assert_matches(folders[name], [without])
-
-
-def test_an_awq_checkpoint_gives_its_dequantised_model(folders, results):
-    assert_matches(folders["dequantised"], results["awq"], greedy=False, tolerance=2e-2)
-
-
-@pytest.mark.parametrize("name", FLASH)
-def test_flash_attention_has_a_window_per_layer(folders, results, name):
-    assert_matches(folders["gemma3"], results["flash", name])
-
-
-def test_a_backend_without_windows_serves_only_up_to_the_window(results):
-    assert "XFormersImpl" in refusal(results["xformers"])
-    assert f"max_model_len={WINDOW}" in refusal(results["xformers"])
-    assert outcome(results["short xformers"]) is None
 
 
 def test_an_image_is_refused_and_the_engine_goes_on(folders, results):

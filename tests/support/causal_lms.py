@@ -186,7 +186,8 @@ def hijack_log():
 
 def model_of(llm):
     worker = llm.llm_engine.model_executor.driver_worker
-    return getattr(worker, "scorer_worker", worker).model_runner.model
+    runner = getattr(worker, "scorer_worker", worker).model_runner
+    return getattr(runner, "_base_model_runner", runner).model  # multi-step wraps it
 
 
 def run_on_backend(model, prompts=PROMPTS, settings=None, **arguments):

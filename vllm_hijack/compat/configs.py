@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any, Callable
 
@@ -96,6 +97,19 @@ def can_pause_requests(engine: Any) -> bool:
     draft = getattr(engine.speculative_config, "draft_model_config", None)
     reads_last_step = draft and draft.hf_config.model_type in ("eagle", "medusa", "mlp_speculator")
     return keeps_only_paged_state(engine) and not reads_last_step
+
+
+def keeps_windows_in_a_ring(arguments: Any) -> bool:
+    """Whether these `EngineArgs` get the first block manager, which reuses a window's blocks."""
+    newer = getattr(arguments, "use_v2_block_manager", True) or arguments.num_scheduler_steps > 1
+    return not newer and find_spec("vllm.core.block_manager_v1") is not None
+
+
+def lacks_bfloat16() -> bool:
+    """Whether vLLM's worker would refuse that dtype, as it does on a T4 or a V100."""
+    from vllm.platforms import current_platform
+
+    return current_platform.is_cuda() and not current_platform.has_device_capability(80)
 
 
 def name_rope_kinds(config: Any) -> None:

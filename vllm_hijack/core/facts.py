@@ -40,6 +40,8 @@ class Facts:
     hf_config: Any = None
     #: How the Transformers backend runs the model, if it does.
     backend: Plan | None = None
+    #: On a GPU, each layer has a window of its own, and vLLM has none for the whole model.
+    own_windows: bool = False
     limits: Limits | None = None
     #: Set where a device's SDK loads the model, and keeps one slot of cache for each sequence.
     sdk_load_config: LoadConfig | None = None

@@ -7,7 +7,11 @@ import re
 from typing import Any
 
 from vllm_hijack import families
+from vllm_hijack.compat import configs
 from vllm_hijack.core.facts import facts_of
+from vllm_hijack.core.log import logger
+
+_MANY_BLOCKS = 32
 
 
 def hide_from_vllm(config: Any) -> None:
@@ -28,19 +32,67 @@ def window_of(config: Any, layer: int) -> int | None:
     return window if slides else None
 
 
+def layer_types(config: Any) -> list[str]:
+    """Before 4.53, transformers' configs have only the keys that they follow from."""
+    if getattr(config, "layer_types", None) or not families.by_type(config.model_type).slides:
+        return config.layer_types
+    windows = (window_of(config, layer) for layer in range(config.num_hidden_layers))
+    return ["sliding_attention" if window else "full_attention" for window in windows]
+
+
+def need_their_own(model_config: Any, arguments: Any) -> bool:
+    """On a GPU, whether each layer needs a window of its own, in place of vLLM's one for all.
+
+    vLLM keeps a window by dropping blocks, so its edge may be off by most of a block. If that is a
+    small share of it, vLLM's way stays, since a deployment's memory and speed rest on it.
+    """
+    choice, config = facts_of(model_config).choice, model_config.hf_text_config
+    if not choice or choice.on_backend or choice.is_dense:
+        return bool(choice and choice.on_backend)
+    theirs = model_config.get_sliding_window()
+    # A list of windows, as in Mistral's own format, makes vLLM cut the context to the shortest.
+    if not isinstance(_declared_window(config) or theirs, int):
+        return False
+    in_a_ring, block = configs.keeps_windows_in_a_ring(arguments), arguments.block_size
+    if theirs and (
+        arguments.enable_prefix_caching or (in_a_ring and arguments.enable_chunked_prefill)
+    ):
+        return True  # vLLM would refuse
+    theirs, layers = _felt(theirs, model_config), range(config.num_hidden_layers)
+    if {_felt(window_of(config, layer), model_config) for layer in layers} != {theirs}:
+        return True
+    if theirs is None or (in_a_ring and theirs % block == 0):
+        return False
+    if theirs >= _MANY_BLOCKS * block:
+        logger.warning(
+            "Past %d tokens, vLLM may keep the sliding window of %s only to within a block of %d. "
+            "For transformers' exact results, pass disable_sliding_window and a max_model_len.",
+            *(theirs, model_config.model, block),
+        )
+    return theirs < _MANY_BLOCKS * block
+
+
+def _felt(window: int | None, model_config: Any) -> int | None:
+    """None for a window that no sequence can fill."""
+    return window if isinstance(window, int) and 0 < window < model_config.max_model_len else None
+
+
 def set_windows(model: Any, model_config: Any) -> None:
     """Give each attention layer its window, unless the model's class gave it one."""
+    from vllm_hijack.runtime.gpu.layers import set_window
+
     from vllm.attention import Attention
 
     if hasattr(model, "spec_for"):  # a native class, whose layers without one are to have none
         return
     if plan := facts_of(model_config).backend:  # the backend read them from the masks
         for index, layer in enumerate(plan.layers):
-            model.attention[index].impl.sliding_window = layer.window
+            set_window(model.attention[index], layer.window)
         return
     for name, module in model.named_modules():
-        if isinstance(module, Attention) and module.impl.sliding_window is None:
-            module.impl.sliding_window = window_of(model_config.hf_text_config, layer_index(name))
+        if isinstance(module, Attention) and module.impl.sliding_window in (None, (-1, -1)):
+            window = window_of(model_config.hf_text_config, layer_index(name))
+            set_window(module, _felt(window, model_config))
 
 
 def layer_index(name: str) -> int:

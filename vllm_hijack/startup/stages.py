@@ -56,9 +56,14 @@ def choose_device(original: Any, self: Any, device: str = "auto") -> None:
 
 
 def make_model_config(original: Any, self: Any) -> Any:
-    """3. registry.download_dir: tell stages 4 to 7, which this runs, where downloads are kept."""
-    with setting(DOWNLOAD_DIR, self.download_dir):
-        return original(self)
+    """3. Make the model's config, by stages 4 to 7. They are told where downloads are kept."""
+    from vllm_hijack.models import windows
+
+    with setting(DOWNLOAD_DIR, self.download_dir) if on("registry.download_dir") else nullcontext():
+        config = original(self)
+    if on("attention.gpu_windows"):
+        facts_of(config).own_windows = windows.need_their_own(config, self)
+    return config
 
 
 def read_config(original: Any, model: Any, trust_remote_code: bool, *a: Any, **k: Any) -> Any:
@@ -99,22 +104,31 @@ def choose_dtype(original: Any, config: Any, dtype: Any) -> Any:
         stored = str(getattr(config, "torch_dtype", None) or "float32").removeprefix("torch.")
         dtype = active_profile().defaults.dtype.get(stored, dtype)
     chosen, family = original(config, dtype), families.by_type(config.model_type)
-    if on("config.gemma3_dtype") and family.overflows_in_float16 and str(chosen) == "torch.float16":
-        if not auto:
-            raise UnsupportedError(
-                f"The activations of {config.model_type} overflow in float16. Set dtype to "
-                "bfloat16 or float32."
-            )
-        return original(config, "bfloat16")
+    if not (on("config.gemma3_dtype") and family.overflows_in_float16):
+        return chosen
+    if auto and str(chosen) != "torch.float32":
+        return original(config, "float32" if configs.lacks_bfloat16() else "bfloat16")
+    if str(chosen) == "torch.float16":
+        raise UnsupportedError(
+            f"The activations of {config.model_type} overflow in float16. Set dtype to bfloat16 or "
+            "float32."
+        )
     return chosen
 
 
 def choose_context(original: Any, hf_config: Any, *args: Any, **kwargs: Any) -> Any:
-    """6. config.gemma3_context: settle the longest sequence."""
-    if families.by_type(hf_config.model_type).scaled_context:
+    """6. Settle the longest sequence."""
+    if on("config.gemma3_context") and families.by_type(hf_config.model_type).scaled_context:
         hf_config = copy.copy(hf_config)
         hf_config.rope_scaling = None
-    return original(hf_config, *args, **kwargs)
+    call = inspect.signature(original).bind(hf_config, *args, **kwargs)
+    # Only when it is asked for, so that a deployment's default stays what it was.
+    asked = call.arguments["max_model_len"] and isinstance(
+        call.arguments["sliding_window_len"], int
+    )
+    if on("attention.gpu_windows") and asked:
+        call.arguments["disable_sliding_window"] = False
+    return original(*call.args, **call.kwargs)
 
 
 def choose_route(original: Any, self: Any, limit_mm_per_prompt: Any) -> Any:
@@ -149,6 +163,8 @@ def check_engine(original: Any, self: Any) -> None:
                 fit(route.architecture, plan, self)
         if own is model and self.parallel_config.pipeline_parallel_size > 1 and route.pipelines:
             staged.append(route.architecture)
+    for own in built_here:  # a draft shares the cache's config, and so its window
+        facts_of(own).own_windows = facts_of(model).own_windows
     if on("config.features"):
         refusals.by_profile(self)
     with registry.pipelined(staged):
@@ -186,6 +202,7 @@ def load_model(original: Any, **parts: Any) -> Any:
     from vllm_hijack.checkpoint.files import naming_the_file
     from vllm_hijack.checkpoint.heads import untie_if_different
     from vllm_hijack.models import resolve, windows
+    from vllm_hijack.runtime.gpu.layers import keep_scales
 
     given = configs.given_to(original, (), parts)
     source = given.model_config, given.load_config
@@ -194,8 +211,13 @@ def load_model(original: Any, **parts: Any) -> Any:
         if on("registry.own_head") and not resolve.route_of(given.model_config).hf_class:
             untie_if_different(*source)
         model = original(**parts)
-    if on("attention.layer_windows"):
+    # An engine that was put together by hand has had no stage 3.
+    own = facts_of(given.model_config).own_windows or given.model_config.disable_sliding_window
+    if on("attention.layer_windows") or (on("attention.gpu_windows") and own):
         windows.set_windows(model, given.model_config)
+    if on("attention.own_scale"):
+        chunked = getattr(given.scheduler_config, "chunked_prefill_enabled", False)
+        keep_scales(model, chunked or getattr(given.cache_config, "enable_prefix_caching", False))
     return model
 
 

@@ -11,8 +11,8 @@ _SIMULATOR = str(Path(__file__).parent)
 
 
 def cost_of(step):
-    """Waits for the device, launches, and Python calls by function, but for the simulator's."""
-    calls, before, ours = Counter(), Counter(memory.COUNTS), [True]
+    """Waits for the device, launches, and Python calls, but for the simulator's."""
+    before, ours = Counter(memory.COUNTS), [True]
 
     def watch(frame, event, _):
         if event == "return" and len(ours) > 1:
@@ -22,7 +22,7 @@ def cost_of(step):
             # What a kernel calls is the kernel's. vLLM's custom ops come back out of the simulator.
             inside = code.co_filename.startswith(_SIMULATOR)
             ours.append(not inside and (ours[-1] or code in python_ops))
-            calls[f"{code.co_filename}:{code.co_name}"] += ours[-1]
+            memory.COUNTS["calls"] += ours[-1]
 
     python_ops = {function.__code__ for function in memory.PYTHON_OPS.values()}
     gc.collect()  # or a finaliser's calls might be counted
@@ -32,4 +32,4 @@ def cost_of(step):
     finally:
         sys.setprofile(None)
     used = memory.COUNTS - before
-    return {"waits": used["waits"], "launches": used["launches"], "calls": +calls}
+    return {name: used[name] for name in ("waits", "launches", "calls")}

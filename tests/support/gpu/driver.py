@@ -99,6 +99,17 @@ def _gather_in_inference(tensor, gather_list=None, **options):
 
 dist.gather = _gather_in_inference
 
+
+def _all_gather_into(output, tensor, **options):
+    """NCCL takes any shape of the right size, and gloo only the parts one after another."""
+    with torch.inference_mode(False):
+        parts = [torch.empty_like(tensor) for _ in range(output.numel() // tensor.numel())]
+    dist.all_gather(parts, tensor, **options)
+    output.copy_(torch.stack(parts).view(output.shape))
+
+
+dist.all_gather_into_tensor = _all_gather_into
+
 _default_device = _device.DeviceContext.__torch_function__
 
 

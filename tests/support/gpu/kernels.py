@@ -10,6 +10,7 @@ from functools import partial
 import torch
 from torch.nn import functional
 
+from support import awq
 from support.gpu import memory
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -208,14 +209,10 @@ def moe_sum(parts, out):
     out.copy_(parts.sum(1))
 
 
-# AWQ packs eight 4-bit columns into an int32, in this order.
-AWQ_SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)
-
-
 @kernel("_C")
 def awq_dequantize(weight, scales, zeros, *_):
     typed(torch.float16, scales)
-    shifts = torch.tensor(AWQ_SHIFTS, dtype=torch.int32)
+    shifts = torch.tensor(awq.SHIFTS, dtype=torch.int32)
     levels, zeros = ((x[..., None] >> shifts & 15).flatten(1) for x in (weight, zeros))
     groups = levels.unflatten(0, (len(scales), -1)) - zeros[:, None]
     return (groups * scales[:, None]).flatten(0, 1)

@@ -11,10 +11,11 @@ from contextlib import contextmanager
 
 import torch
 from torch._C import DisableTorchFunction
+from torch._C import _functorch as functorch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
-#: "launches" and "waits" so far. A replayed graph is one launch.
+#: "launches", "waits" and "replays" so far. A replay launches all that its graph holds.
 COUNTS = Counter()
 #: By name, the Python of vLLM's custom ops. A graph holds their kernels, and not them.
 PYTHON_OPS = {}
@@ -44,12 +45,18 @@ def is_cuda(device):
 
 def on_device(tensor):
     with DisableTorchFunction():
-        return "on_gpu" in vars(tensor.untyped_storage())
+        return "on_gpu" in vars(_storage(tensor))
+
+
+def _storage(tensor):
+    while functorch.is_functorch_wrapped_tensor(tensor):  # transformers makes masks under vmap
+        tensor = functorch.get_unwrapped(tensor)
+    return tensor.untyped_storage()
 
 
 def mark(result):
     for tensor in tensors_in(result):
-        tensor.untyped_storage().on_gpu = True
+        _storage(tensor).on_gpu = True
     return result
 
 
@@ -97,7 +104,7 @@ class Graph:
         return None
 
     def replay(self):
-        COUNTS.update(launches=1, replays=1)
+        COUNTS.update(launches=len(self.tape), replays=1)
         with DisableTorchFunction(), torch.inference_mode():
             for function, args, kwargs, results in self.tape:
                 again = tensors_in(function(*args, **kwargs))
@@ -161,9 +168,9 @@ def run(func, args, kwargs):
         result = func(*args, **kwargs)
         if name == "__set__" or not (device is None or is_cuda(device)):
             return result
-        known = {id(tensor.untyped_storage()) for tensor in given}
+        known = {id(_storage(tensor)) for tensor in given}
         made = enumerate(tensors_in(result))
-        fresh = [(i, own) for i, own in made if id(own.untyped_storage()) not in known]
+        fresh = [(i, own) for i, own in made if id(_storage(own)) not in known]
         mark([own for _, own in fresh])
         writes = result is None or kwargs.get("out") is not None or kwargs.get("inplace")
         writes = writes or name.startswith("__i") or (name[-1:] == "_" != name[-2:-1])
@@ -193,10 +200,10 @@ def _check(name, args, kwargs, given, there):
         scalars = any(not tensor.dim() for tensor in tensors_in((index, bounds)))
         if here or scalars or (masks and not fills) or any(isinstance(i, list) for i in index):
             wait("an index that the host must know")
-    elif name in _READS or (name == "where" and len(args) == 1):
+    elif name in _READS or (name, len(args)) == ("where", 1):
         wait(name)
     elif name == "repeat_interleave" and len(given) > 1 and "output_size" not in kwargs:
-        wait(name)
+        wait("the sum of the repeats")
 
 
 def _transfer(non_blocking):

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from support.gpu import memory
+
 from vllm.distributed.device_communicators import pynccl_wrapper as wrapper
 
 _DTYPES = {

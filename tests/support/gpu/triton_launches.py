@@ -6,6 +6,7 @@ minutes. vLLM's checks before their launch are the real ones.
 
 import inspect
 import re
+import sys
 from functools import partial
 
 import numpy as np
@@ -46,8 +47,13 @@ def _interpreted(executor, **given):
             given[name] = tl.float32
     storages = [value.untyped_storage() for value in given.values() if torch.is_tensor(value)]
     _BOUNDS[:] = [(own.data_ptr(), own.data_ptr() + own.nbytes() - 1) for own in storages]
-    with np.errstate(all="ignore"):
-        _interpret(executor, **given)
+    counting = sys.getprofile()
+    sys.setprofile(None)  # `costs` would slow the interpreter tenfold
+    try:
+        with np.errstate(all="ignore"):
+            _interpret(executor, **given)
+    finally:
+        sys.setprofile(counting)
     for whole, wide in widened.values():
         whole.copy_(wide)
 

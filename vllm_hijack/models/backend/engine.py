@@ -53,20 +53,21 @@ def _for_vllms_kernels(name: str, plan: Plan, engine: Any) -> Plan:
             f"{name} has {what}, which vLLM's attention kernels on this device lack. {fix}"
         )
 
-    elsewhere = "Use a profile with portable_runtime."
+    elsewhere = "Use a profile with portable_runtime or gpu_attention."
     windows = {each.window for each in plan.layers}
-    if any(each.sinks for each in plan.layers):
+    by_layer = facts_of(engine.model_config).own_windows
+    if any(each.sinks for each in plan.layers) and not by_layer:
         raise refuse("attention sinks", elsewhere)
     # vLLM has one window for all layers, and has checked the engine's settings against it.
-    if windows not in ({None}, {engine.cache_config.sliding_window}):
+    if windows not in ({None}, {engine.cache_config.sliding_window}) and not by_layer:
         shortest = min(filter(None, windows))
         raise refuse("a sliding window per layer", f"Set max_model_len={shortest} or less.")
     # Only FlashAttention caps scores, and it takes neither float32 nor a window.
     flash = windows == {None} and engine.model_config.dtype != torch.float32
-    if any(each.soft_cap for each in plan.layers) and not flash:
+    if any(each.soft_cap for each in plan.layers) and not (flash or layer.on("attention.soft_cap")):
         raise refuse("a soft cap on attention, in float32 or with a sliding window", elsewhere)
     if plan.head_size > _KERNEL_SIZES[-1]:
-        raise refuse(f"heads of size {plan.head_size}", elsewhere)
+        raise refuse(f"heads of size {plan.head_size}", "Use a profile with portable_runtime.")
     return plan._replace(head_size=min(size for size in _KERNEL_SIZES if size >= plan.head_size))
 
 

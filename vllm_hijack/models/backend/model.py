@@ -14,6 +14,7 @@ from vllm_hijack.compat.configs import also_from_vllm_config
 from vllm_hijack.models.backend import own_cache, packed, sharding, weights
 from vllm_hijack.models.backend.build import build_empty
 from vllm_hijack.models.backend.plan import Plan
+from vllm_hijack.runtime.gpu.layers import extended
 
 from vllm.attention import Attention
 from vllm.distributed import get_tensor_model_parallel_rank, get_tensor_model_parallel_world_size
@@ -67,6 +68,9 @@ class PagedModel(TransformersModel):
             )
             for layer in self.plan.layers
         )
+        for layer, attention in zip(self.plan.layers, self.attention):
+            if layer.sinks:
+                extended(attention, "attention sinks")
 
     def forward(
         self,

@@ -12,8 +12,8 @@ from vllm_hijack.layer import active_profile, on
 from vllm_hijack.models.layers import over_all_ranks
 from vllm_hijack.models.native import NORMS
 from vllm_hijack.models.native.spec import LayerSpec, Spec, head_size
-from vllm_hijack.models.native.windows import set_window
 from vllm_hijack.runtime.cpu import fusion
+from vllm_hijack.runtime.gpu.layers import set_window
 from vllm_hijack.runtime.packed_qkv import can_pack, split_and_rotate
 
 from vllm.attention import Attention

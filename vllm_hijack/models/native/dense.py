@@ -88,6 +88,7 @@ class DenseForCausalLM(nn.Module):
         for fused, parts in packed_modules_mapping.items()
         for index, part in enumerate(parts)
     }
+    column_parallel_weights_modules: ClassVar = [".down_proj.", ".o_proj."]  # split by columns
 
     #: A checkpoint's names for modules, each with the blocks' name. `{}` is a layer's number.
     tensors: ClassVar[dict[str, str]] = {}

@@ -1,0 +1,89 @@
+"""Give one attention layer a window, sinks or a scale of its own, on whichever backend it has."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from typing import Any
+
+from vllm_hijack.core.capability import Capability
+from vllm_hijack.core.errors import UnsupportedError
+from vllm_hijack.layer import active_profile
+
+
+def backend_of(impl: Any) -> str:
+    """The name of vLLM's module for it. Most can be imported only beside their kernels."""
+    package, _, name = type(impl).__module__.rpartition(".")
+    return name if package == "vllm.attention.backends" else ""
+
+
+def set_window(attention: Any, window: int | None) -> None:
+    """Make the layer see `window` tokens, over a cache that keeps every block."""
+    if window is not None:
+        fix = f"Set max_model_len={window}, or unset"
+        extended(attention, f"a sliding window of {window} tokens", fix).sliding_window = window
+
+
+def extended(attention: Any, what: str, fix: str = "Unset") -> Any:
+    """The layer's implementation, made one that has `sliding_window` and `sinks` to set."""
+    impl, backend = attention.impl, backend_of(attention.impl)
+    if backend == "flash_attn":
+        from vllm_hijack.runtime.gpu.flash import FlashAttention
+
+        attention.impl = FlashAttention(impl)
+    elif backend == "xformers":
+        from vllm_hijack.runtime.gpu.paged import TritonAttention
+
+        attention.impl = TritonAttention(impl)
+    elif backend or not (hasattr(impl, "sinks") or _is_portable()):
+        raise UnsupportedError(
+            f"This model has layers with {what}, which {type(impl).__name__} can't give to a "
+            f"layer. {fix} VLLM_ATTENTION_BACKEND, so that vLLM takes FlashAttention or xformers "
+            "on an NVIDIA GPU."
+        )
+    return attention.impl
+
+
+def _is_portable() -> bool:
+    """There a pack may bring a backend, whose layers are to read the same two attributes."""
+    return active_profile().supports(Capability.PORTABLE_RUNTIME)
+
+
+def on_xformers(stock: type, *args: Any, **kwargs: Any) -> Any:
+    """Make a layer of that backend, whose own class refuses a soft cap."""
+    call = inspect.signature(stock).bind(*args, **kwargs)
+    soft_cap = call.arguments.pop("logits_soft_cap", None)
+    impl = stock(*call.args, **call.kwargs)
+    if not soft_cap:
+        return impl
+    from vllm_hijack.runtime.gpu.paged import TritonAttention
+
+    return TritonAttention(impl, soft_cap)
+
+
+def keep_scales(model: Any, splits_prompts: bool) -> None:
+    """Fold a layer's own scale into its queries, for the kernels that assume the usual one.
+
+    They are FlashInfer's for any prompt, and vLLM's for one that began in an earlier step.
+    """
+    from vllm.attention import Attention
+
+    for impl in (own.impl for own in model.modules() if isinstance(own, Attention)):
+        always = backend_of(impl) == "flashinfer"
+        if always or (splits_prompts and backend_of(impl) in ("xformers", "rocm_flash_attn")):
+            _fold_scale(impl, always)
+
+
+def _fold_scale(impl: Any, always: bool) -> None:
+    usual, own = copy.copy(impl), impl.forward
+    usual.scale = impl.head_size**-0.5
+    factor = impl.scale / usual.scale
+    if abs(factor - 1) < 1e-6:
+        return
+
+    def forward(query: Any, key: Any, value: Any, cache: Any, step: Any, *a: Any, **k: Any) -> Any:
+        if step.num_prefills and (always or step.prefill_metadata.block_tables.numel()):
+            return usual.forward(query * factor, key, value, cache, step, *a, **k)
+        return own(query, key, value, cache, step, *a, **k)
+
+    impl.forward = forward
