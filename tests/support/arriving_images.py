@@ -11,7 +11,6 @@ SLOT = [START, IMAGE, END]
 UNSOUND = {
     "a placeholder too many": "holds 2 of the image placeholder .* has 1 image",
     "a placeholder too few": "holds 1 of the image placeholder .* has 2 image",
-    "no image": "holds 1 of the image placeholder .* has 0 image",
     "no placeholder": "holds 0 of the image placeholder .* has 1 image",
     "too many images": "has 3 image inputs, and limit_mm_per_prompt allows 2",
     "a path": r"multi_modal_data, image \(str\)",
@@ -34,7 +33,7 @@ def asking(prompt, image=None, **data):
 def sound():
     return [
         asking([5, *SLOT, *TEXT], picture(0)),
-        asking(LONG),
+        asking([*LONG[:-3], *SLOT]),  # without an image, a placeholder is text
         asking([*TEXT, *SLOT, 6, *SLOT, *LONG], [picture(1), picture(2)]),
         asking([5, *SLOT, 7, START], picture(3, (84, 84))),
     ]
@@ -49,7 +48,6 @@ def _unsound():
     return {
         "a placeholder too many": asking([IMAGE, *one], picture(0)),
         "a placeholder too few": asking(one, [picture(0)] * 2),
-        "no image": asking(one),
         "no placeholder": asking(TEXT, picture(0)),
         "too many images": asking(one * 3, [picture(0)] * 3),
         "a path": asking(one, "cat.png"),

@@ -29,7 +29,7 @@ class Family:
     taken_for_granted: Mapping[str, Any] = field(default_factory=dict)
     #: The key of the rope base of its windowed layers, which are never scaled.
     local_theta: str = ""
-    #: vLLM reads at the top what transformers 5 keeps in `text_config` alone.
+    #: vLLM reads at the top what newer transformers keeps in `text_config` alone.
     flat: bool = False
     convert: Callable[[dict[str, Any]], None] | None = None
 
@@ -61,6 +61,8 @@ class Family:
     fixed_heads: bool = False
     #: The class does this with the head and the embedding, whatever the config says.
     ties: Literal["always", "never", None] = None
+    #: From the config, how many ids its embedding takes, if that is more than the vocabulary.
+    embedding_rows: Callable[[Any], int] | None = None
     #: transformers takes its frequencies from `ROPE_INIT_FUNCTIONS`.
     rope_table: bool = False
 

@@ -5,6 +5,9 @@ from typing import Any
 from vllm_hijack.families.dense import past_the_full_layers
 from vllm_hijack.families.family import Family, default
 
+# And SigLIP's. Pixtral's tower has other parts, and never had a `vision_model` above them.
+_CLIP_PARTS = "embeddings|encoder|head|pre_layrnorm|post_layernorm"
+
 
 def _qwen2_vl(config: Any) -> None:
     if vision := getattr(config, "vision_config", None):
@@ -19,10 +22,14 @@ FAMILIES = (
             r"^model\.language_model\.": "language_model.model.",
             r"^lm_head\.": "language_model.lm_head.",
             r"^model\.(?=vision_tower|multi_modal_projector|image_newline)": "",
-            r"^vision_tower\.(?!vision_model\.)": "vision_tower.vision_model.",
+            rf"^vision_tower\.(?={_CLIP_PARTS})": "vision_tower.vision_model.",
         },
     ),
     Family("minicpmv qwen", unstored=r"\.pos_embed$"),
+    Family("mllama", embedding_rows=lambda config: config.text_config.vocab_size + 8),
+    Family(
+        "molmo", embedding_rows=lambda config: (config.embedding_size or config.vocab_size) + 128
+    ),
     Family(
         "qwen2_vl",
         flat=True,

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from vllm_hijack.checkpoint.tensors import HEAD, Check, changes_nothing
+from vllm_hijack.compat import configs
 from vllm_hijack.core.errors import some
 from vllm_hijack.models.unfilled import Marks, absent_shards
 from vllm_hijack.models.weights import Weights
@@ -63,7 +64,10 @@ def _audit(model: Any, model_config: Any, strict: bool, load: Any, weights: Weig
         check.finish(guess)
         raise
     check.spare += unread
-    if unfilled := marks.unfilled():
+    unfilled = marks.unfilled()
+    if configs.embeds(model_config):  # such an engine never runs the head
+        unfilled = [name for name in unfilled if not HEAD.search(name)]
+    if unfilled:
         check.others.append(f"no tensor filled {some(unfilled)}")
         check.missing += filter(HEAD.search, unfilled)
         check.missing += {shard for name in unfilled for shard in absent_shards(name, set(names))}

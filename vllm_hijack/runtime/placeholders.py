@@ -10,7 +10,9 @@ import copy
 import sys
 import weakref
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import wraps
 from typing import Any
 
 from vllm_hijack.compat import media
@@ -73,13 +75,15 @@ def first_chunk(sequence: Any) -> int:
     return media.inputs_of(sequence).get(FIRST_CHUNK, 0)
 
 
-def add_to_step(original: Any, self: Any, inter_data: Any, seq_group_metadata: Any) -> None:
+def add_to_step(self: Any, inter_data: Any, seq_group_metadata: Any, *, original: Any) -> None:
     """Give a request's images only to the step that starts its prompt."""
     group, config = seq_group_metadata, self.runner.model_config
-    if not config.is_multimodal_model or (known := of(config)).takes_parts:
+    if config.multimodal_config is None:
         return original(self, inter_data, group)
     if not self.inter_data_list[0].is_prompt:  # prefills come first, so this step has no images
         return None
+    if (known := of(config)).takes_parts:
+        return original(self, inter_data, group)
     end = 0
     if group.multi_modal_data and group.is_prompt and inter_data.context_lens[0] == 0:
         [(number, data)] = group.seq_data.items()
@@ -110,10 +114,21 @@ def load_model(original: Any, self: Any) -> None:
     from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
     original(self)
-    if self.model_config.is_multimodal_model and of(self.model_config).ids:
-        for module in self.model.modules():
-            if isinstance(module, (VocabParallelEmbedding, VocabParallelEmbeddingWithLoRA)):
-                module.register_forward_pre_hook(_reveal)
+    if not (self.model_config.is_multimodal_model and of(self.model_config).ids):
+        return
+    kinds, own = (VocabParallelEmbedding, VocabParallelEmbeddingWithLoRA), self.model.forward
+    embeddings = [module for module in self.model.modules() if isinstance(module, kinds)]
+
+    @wraps(own)
+    def forward(*args: Any, attn_metadata: Any, **kwargs: Any) -> Any:
+        if not attn_metadata.num_prefills:  # nothing is hidden, so a decode step pays nothing
+            return own(*args, attn_metadata=attn_metadata, **kwargs)
+        with ExitStack() as hooks:
+            for module in embeddings:
+                hooks.enter_context(module.register_forward_pre_hook(_reveal))
+            return own(*args, attn_metadata=attn_metadata, **kwargs)
+
+    self.model.forward = forward
 
 
 def _reveal(module: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:

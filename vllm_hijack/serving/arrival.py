@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from vllm_hijack import layer
-from vllm_hijack.compat import configs, requests
+from vllm_hijack import families, layer
+from vllm_hijack.compat import configs, registry, requests
 from vllm_hijack.core.capability import Capability
 from vllm_hijack.core.errors import UnsupportedError, shorten
 from vllm_hijack.core.facts import facts_of
@@ -45,6 +45,8 @@ class Limits:
     speculating: bool
     #: With chunked prefill, the most tokens in one step.
     chunk: int | None = None
+    #: Rows of the embedding past the vocabulary. None if the class alone knows what ids it takes.
+    input_only: int | None = 0
 
     @classmethod
     def of(cls, config: Any) -> Limits:
@@ -59,7 +61,15 @@ class Limits:
             max_logprobs=model.max_logprobs,
             speculating=bool(config.speculative_config),
             chunk=scheduler.max_num_batched_tokens if scheduler.chunked_prefill_enabled else None,
+            input_only=_input_only(model),
         )
+
+
+def _input_only(model: Any) -> int | None:
+    if model.is_multimodal_model and not registry.module_of(model):  # a plugin's, with its own ids
+        return None
+    rows = families.by_type(model.hf_config.model_type).embedding_rows
+    return rows(model.hf_config) - model.get_vocab_size() if rows else 0
 
 
 def check(model_config: Any, token_ids: Iterable[Any], params: Any, lora_request: Any) -> None:
@@ -90,7 +100,9 @@ def check_task(model_config: Any, embeddings: bool) -> None:
 def check_prompt(model_config: Any, token_ids: Iterable[Any], params: Any, added: int) -> None:
     """The ids must be in the vocabulary, or among the `added` ones that an adapter brings."""
     if limits := facts_of(model_config).limits:
-        check_ids("The prompt", token_ids, limits.vocabulary + added, limits.placeholders)
+        if limits.input_only is not None:
+            size = limits.vocabulary + added + limits.input_only
+            check_ids("The prompt", token_ids, size, limits.placeholders)
         if getattr(params, "min_tokens", 0):  # otherwise they are only compared
             check_ids("stop_token_ids", params.stop_token_ids, limits.vocabulary + added)
 

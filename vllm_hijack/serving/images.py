@@ -35,10 +35,10 @@ def process_input(original: Any, self: Any, model_config: Any, inputs: Any) -> A
         )
     for problem in _data_problems(model_config, data):
         raise UnsupportedError(problem)
+    if not data:  # a placeholder in it is text like any other
+        return original(self, model_config, inputs)
     for problem in _placeholder_problems(known, inputs, data):
         raise UnsupportedError(problem)
-    if not data:
-        return original(self, model_config, inputs)
     with _naming(data):
         processed = original(self, model_config, inputs)
         tensors = _try_processor(model_config, processed, data)
