@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-from vllm_hijack import around, patch
+from vllm_hijack import Capability, around, patch
 from vllm_hijack.core.settings import STEP_SECONDS, number
 from vllm_hijack.runtime import processes
 
@@ -16,7 +16,10 @@ def _step_seconds() -> float:
 
 
 @patch(
-    "serving.long_steps", "vllm.engine.async_llm_engine.ENGINE_ITERATION_TIMEOUT_S", how="decorate"
+    "serving.long_steps",
+    "vllm.engine.async_llm_engine.ENGINE_ITERATION_TIMEOUT_S",
+    how="decorate",
+    needs=Capability.PORTABLE_RUNTIME,
 )
 def long_steps(original: float) -> float:
     """Give a step an hour, or `VLLM_ENGINE_ITERATION_TIMEOUT_S`. vLLM gives up after 30 or 60 s."""
