@@ -50,7 +50,7 @@ def _generate(
 ) -> tuple[Prompts, torch.Tensor]:
     """The tokens, and their logits as `[prompts, count, vocabulary]`."""
     taps = [_Tap(forced and forced[index]) for index in range(len(prompts))]  # type: ignore[arg-type]
-    settings = [_greedy(count, logits_processors=[tap]) for tap in taps]
+    settings = [greedy(count, logits_processors=[tap]) for tap in taps]
     results = llm.generate([{"prompt_token_ids": p} for p in prompts], settings, use_tqdm=False)
     if any(len(tap.rows) != count for tap in taps):
         raise UnsupportedError("This engine shows no logits. Have it sample on the host.")
@@ -58,7 +58,7 @@ def _generate(
     return [list(result.outputs[0].token_ids) for result in results], logits
 
 
-def _greedy(count: int, **more: Any) -> Any:
+def greedy(count: int, **more: Any) -> Any:
     return SamplingParams(
         temperature=0, max_tokens=count, ignore_eos=True, detokenize=False, **more
     )
@@ -85,7 +85,7 @@ def measure(
     length = engine["max_model_len"] or min(model.max_model_len, max(longest + new_tokens, 512))
     engine = {**engine, "max_model_len": length, "max_num_seqs": len(SHORT) + 1, "swap_space": 0}
     llm = LLM(**engine)
-    prompts = _prompts(llm, [min(size, longest) for size in (*SHORT, longest)])
+    prompts = prompts_for(llm, [min(size, longest) for size in (*SHORT, longest)])
     alone = [_generate(llm, [prompt], new_tokens) for prompt in prompts]
     tokens = [own[0] for own, _ in alone]
     torch.save(torch.cat([logits for _, logits in alone]), Path(folder, "alone.pt"))
@@ -103,7 +103,7 @@ def measure(
     }
 
 
-def _prompts(llm: Any, lengths: list[int]) -> Prompts:
+def prompts_for(llm: Any, lengths: list[int]) -> Prompts:
     engine, chance = llm.llm_engine, random.Random(0)
     if engine.tokenizer is None:
         size = engine.model_config.get_vocab_size()
@@ -144,7 +144,7 @@ def cached(
         llm = LLM(**engine, enable_prefix_caching=True)
     except (UnsupportedError, NotImplementedError) as error:
         return {"skipped": str(error)}
-    llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], _greedy(2), use_tqdm=False)
+    llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], greedy(2), use_tqdm=False)
     torch.save(_generate(llm, prompts, len(tokens[0]), tokens)[1], Path(folder, "cached.pt"))
     hits = llm.llm_engine.scheduler[0].get_prefix_cache_hit_rate(Device.GPU)
     return {"skipped": None if hits > 0 else "no prompt was found in the cache"}

@@ -22,10 +22,10 @@ def judge(
     folder: str, engine: dict[str, Any], prompts: Prompts, tokens: Prompts, dtype: str
 ) -> dict[str, Any]:
     """Feed transformers the engine's own tokens, and measure the engine's logits against its."""
-    exact, states = _run(_load(engine, "float32"), prompts, tokens)
+    exact, states = _run(load(engine, "float32"), prompts, tokens)
     own_error, own_states = None, states
     if dtype != "float32":
-        rounded, own_states = _run(_load(engine, dtype), prompts, tokens)
+        rounded, own_states = _run(load(engine, dtype), prompts, tokens)
         own_error = _error(rounded, exact)
     errors = {place: layers.distance(own_states[place], states[place]) for place in states}
     torch.save(
@@ -50,7 +50,7 @@ def _error(logits: torch.Tensor, expected: torch.Tensor) -> dict[str, float | No
     return {name: size if math.isfinite(size) else None for name, size in sizes.items()}
 
 
-def _load(engine: dict[str, Any], dtype: str) -> Any:
+def load(engine: dict[str, Any], dtype: str) -> Any:
     name, options = engine["model"], {k: engine[k] for k in ("revision", "trust_remote_code")}
     try:
         saved, _ = PretrainedConfig.get_config_dict(name, revision=engine["revision"])

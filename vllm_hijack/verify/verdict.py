@@ -62,9 +62,9 @@ def verify(request: Request, environment: dict[str, str], verbose: bool = False)
                 "Serving over HTTP",
                 lambda: list(server.checks(Path(folder), run, environment, tie)),
             )
-            report["checks"] += [_check(f"HTTP {name}", *rest) for name, *rest in found]
+            report["checks"] += [check(f"HTTP {name}", *rest) for name, *rest in found]
         bar.n = bar.total
-    return {**report, "ok": all(check["passed"] is not False for check in report["checks"])}
+    return {**report, "ok": all(own["passed"] is not False for own in report["checks"])}
 
 
 def examine(
@@ -83,11 +83,9 @@ def examine(
     own = found["own_error"]
     within = partial(_within, own=own, tolerance=request.tolerance)
     checks = [
-        _check("logits", *within(found["alone"], RATIO)),
-        _check("batching", *within(found["batched"], _APART)),
-        _check(
-            "prefix caching", *((None, skipped) if skipped else within(found["cached"], _APART))
-        ),
+        check("logits", *within(found["alone"], RATIO)),
+        check("batching", *within(found["batched"], _APART)),
+        check("prefix caching", *((None, skipped) if skipped else within(found["cached"], _APART))),
     ]
     divergence = None
     if not checks[0]["passed"]:
@@ -113,7 +111,7 @@ def examine(
     return report, run
 
 
-def _check(name: str, passed: bool | None, detail: str) -> dict[str, Any]:
+def check(name: str, passed: bool | None, detail: str) -> dict[str, Any]:
     return {"name": name, "passed": passed, "detail": detail}
 
 
