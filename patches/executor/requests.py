@@ -16,7 +16,7 @@ _FAMILY = "vllm.sequence.ParallelSampleSequenceGroup"
     how="decorate",
     needs=Capability.PREFIX_CACHING,
 )
-def prompt_logprobs(original: Any, self: Any, seq_group_metadata: Any) -> None:
+def prompt_logprobs(self: Any, seq_group_metadata: Any, *, original: Any) -> None:
     """Compute the whole prompt for `prompt_logprobs`: a cached prefix has no logits to give."""
     if getattr(seq_group_metadata.sampling_params, "prompt_logprobs", None) is not None:
         seq_group_metadata.computed_block_nums = []

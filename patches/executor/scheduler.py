@@ -20,6 +20,7 @@ swap_room = around(
 preemption_mode = around(
     "executor.preemption_mode",
     "vllm.core.scheduler.Scheduler._preempt",
+    how="decorate",
     outside="executor.swap_room",
 )(blocks.preempt)
 preemption_mode.also((_V1, block_manager("can_swap_in")))(blocks.never_if_given_up)

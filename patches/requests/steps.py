@@ -62,7 +62,7 @@ def take_turns(
     how="decorate",
     outside="executor.neuron_batches",
 )
-def last_block(original: Any, self: Any, seq_group: Any, *args: Any, **kwargs: Any) -> bool:
+def last_block(self: Any, seq_group: Any, *args: Any, original: Any, **kwargs: Any) -> bool:
     """Finish a chunked prompt that fills the whole cache. vLLM starts it over for ever."""
     if original(self, seq_group, *args, **kwargs):
         return True

@@ -40,11 +40,11 @@ in_steps.also(f"{_RUNNER}.GPUModelRunnerBase.load_model")(placeholders.load_mode
     requires="serving.images",
 )
 def whole_images(
-    original: Any, self: Any, seq_group: Any, status: Any, enable_chunking: bool, budget: Any
+    self: Any, seq_group: Any, status: Any, enable_chunking: bool, budget: Any, *, original: Any
 ) -> int:
     """With chunked prefill, let a prompt wait for a step that has room for all of its images."""
     count = original(self, seq_group, status, enable_chunking, budget)
-    if enable_chunking and status.name == "WAITING":
+    if enable_chunking and status._name_ == "WAITING":
         return count if count >= placeholders.first_chunk(seq_group.seqs[0]) else 0
     return count
 

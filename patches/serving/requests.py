@@ -119,9 +119,10 @@ def guarded(original: Any, self: Any, request_id: str, seq: Any, *args: Any, **k
 
 @guarded.also("vllm.engine.output_processor.stop_checker.StopChecker.maybe_stop_sequence")
 def maybe_stop(
-    original: Any, self: Any, seq: Any, new_char_count: int, sampling_params: Any, *a: Any, **k: Any
+    self: Any, seq: Any, new_char_count: int, sampling_params: Any, *a: Any, original: Any, **k: Any
 ) -> None:
-    if not guard.stop_if_failed(seq, new_char_count, sampling_params):
+    processed = sampling_params.logits_processors
+    if not (processed and guard.stop_if_failed(seq, new_char_count, sampling_params)):
         original(self, seq, new_char_count, sampling_params, *a, **k)
 
 

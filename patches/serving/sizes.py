@@ -46,10 +46,10 @@ def min_tokens(
     outside="executor.whole_images",
 )
 def long_prompts(
-    original: Any, self: Any, seq_group: Any, status: Any, enable_chunking: bool, budget: Any
+    self: Any, seq_group: Any, status: Any, enable_chunking: bool, budget: Any, *, original: Any
 ) -> int:
     """End a prompt that is too long with chunked prefill too. vLLM measures only the chunk."""
-    if enable_chunking and status.name == "WAITING":
+    if enable_chunking and status._name_ == "WAITING":
         length = seq_group.get_seqs(status)[0].get_len()
         if length > self._get_prompt_limit(seq_group):
             return length
@@ -58,7 +58,7 @@ def long_prompts(
 
 @around("executor.several_tokens", f"{_SEVERAL}._process_seq_outputs", how="decorate")
 def several_tokens(
-    original: Any, self: Any, seq: Any, valid_samples: Any, sampling_params: Any
+    self: Any, seq: Any, valid_samples: Any, sampling_params: Any, *, original: Any
 ) -> Any:
     """Allow `max_tokens=None` and `skip_tokenizer_init` when a step gives several tokens.
 
@@ -73,7 +73,7 @@ def several_tokens(
 
 
 @several_tokens.also(f"{_SEVERAL}._process_decode_and_stop")
-def without_text(original: Any, self: Any, seq: Any, sampling_params: Any) -> None:
+def without_text(self: Any, seq: Any, sampling_params: Any, *, original: Any) -> None:
     if self.detokenizer is None and sampling_params.detokenize:
         sampling_params = copy.copy(sampling_params)
         sampling_params.detokenize = False

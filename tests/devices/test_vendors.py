@@ -171,8 +171,11 @@ def test_the_cuda_plan_replaces_no_kernel_and_no_executor():
             return False
         return target.startswith(device_code) or runs_steps or chooses
 
-    # That one takes a decorator off the runner's step, and leaves the step as it is.
+    # The first takes a decorator off the runner's step, the second acts only where vLLM would
+    # refuse, and the third answers which rank is the last.
     assert {p.id for p, target in touched("cuda") if on_device(p, target)} == {
-        "serving.no_prompt_dumps"
+        "serving.no_prompt_dumps",
+        "attention.soft_cap",
+        "requests.shortcuts",
     }
     assert len({patch.id for patch, target in touched("cpu") if on_device(patch, target)}) > 15

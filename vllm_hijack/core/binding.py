@@ -12,6 +12,7 @@ from typing import Any, Callable
 import wrapt
 
 from vllm_hijack.core.record import Function, Hook, Patch
+from vllm_hijack.core.source import is_inline
 
 _ABSENT = object()
 # Equal values of these types are often one object, so identity doesn't show an import.
@@ -82,6 +83,10 @@ class Binding:
         if patch.how == "wrap":
             wrapper = proxied if patch.direct else function
             return wrapt.FunctionWrapper(current, wrapper, lambda: self.enabled)
+        if patch.direct and is_inline(function):
+            own = _named_as(current, function)
+            own.__kwdefaults__ = {**(own.__kwdefaults__ or {}), "original": current}
+            return own
         return _named_as(current, plain if patch.direct else function(current))
 
     def _build_getter(self, getter: Any, patch: Patch, function: Function) -> Callable[[Any], Any]:

@@ -13,7 +13,7 @@ from packaging.version import InvalidVersion, Version
 
 from vllm_hijack.core.capability import Capability
 from vllm_hijack.core.errors import PatchError, suggest
-from vllm_hijack.core.source import signatures_taken_by
+from vllm_hijack.core.source import is_inline, signatures_taken_by
 
 How = Literal["wrap", "decorate", "replace"]
 #: A dotted name, or the name from each release on. An empty name means that it is gone.
@@ -145,7 +145,8 @@ def patch(
             `decorate` and `replace` take the original and return what stands in its place. Code
             that may never call the original must `replace` it, and only one patch can.
         direct: Whatever `how` is, the function takes the original and then the target's own
-            parameters, `self` included. `around` is this.
+            parameters, `self` included. `around` is this. Code that runs at every step may
+            take `original` by keyword only instead, which saves a call. It can't `wrap`.
         reason: Why the patch exists. The default is the function's docstring.
         expect: The target's signature or fingerprint; any one of several may match. A closing
             `...)` accepts further parameters. A `direct` function's own signature is the default.
@@ -232,7 +233,10 @@ def _problem(record: Patch) -> str | None:
     parameters = ("wrapped", "instance", "args", "kwargs") if wrapper else ("original",)
     try:
         signature = inspect.signature(hook.function)
-        (signature.bind_partial if record.direct else signature.bind)(*parameters)
+        if not (record.direct and is_inline(hook.function)):
+            (signature.bind_partial if record.direct else signature.bind)(*parameters)
+        elif record.how == "wrap":
+            return "a function that takes `original` by keyword needs how='decorate'."
     except TypeError:
         return f"with how={record.how!r} the function takes ({', '.join(parameters)})."
     # `python -OO` strips every docstring, this module's among them.

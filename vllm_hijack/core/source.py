@@ -106,9 +106,16 @@ def fits(found: str, expected: str) -> bool:
     return found == expected
 
 
+def is_inline(function: Callable[..., Any]) -> bool:
+    """Whether it takes `original` by keyword only, and so can itself stand in for its target."""
+    original = inspect.signature(function).parameters.get("original")
+    return original is not None and original.kind is original.KEYWORD_ONLY
+
+
 def signatures_taken_by(function: Callable[..., Any]) -> tuple[str, ...]:
     """The signatures of the targets that a function of `(original, ...)` can stand in for."""
-    own = list(inspect.signature(function).parameters.values())[1:]
+    own = list(inspect.signature(function).parameters.values())
+    own = [p for p in own if p.name != "original"] if is_inline(function) else own[1:]
     named = [inspect.Parameter(p.name, p.kind) for p in own if not str(p).startswith("*")]
     text = str(inspect.Signature(named))
     if len(named) < len(own):

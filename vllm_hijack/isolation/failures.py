@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import traceback
 import weakref
+from operator import attrgetter
 from typing import Any
 
 from vllm_hijack.compat import configs, requests
@@ -23,7 +24,7 @@ def watch(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         _ENGINES[self.model_executor] = weakref.ref(self)
 
 
-def execute_model(original: Any, self: Any, execute_model_req: Any) -> Any:
+def execute_model(self: Any, execute_model_req: Any, *, original: Any) -> Any:
     moves, step = _parts(self, execute_model_req)
     if step is None:
         return original(self, execute_model_req)
@@ -35,7 +36,7 @@ def execute_model(original: Any, self: Any, execute_model_req: Any) -> Any:
         return _settle(self, *_retry(self.driver_worker, step, error))
 
 
-async def execute_model_async(original: Any, self: Any, execute_model_req: Any) -> Any:
+async def execute_model_async(self: Any, execute_model_req: Any, *, original: Any) -> Any:
     moves, step = _parts(self, execute_model_req)
     if step is None:
         return await original(self, execute_model_req)
@@ -51,7 +52,7 @@ def _parts(executor: Any, request: Any) -> tuple[Any, Any]:
     """The moves of cache blocks, which must happen exactly once, and the rest, which may repeat."""
     if executor not in _ENGINES or not request.seq_group_metadata_list:
         return None, None
-    if not any(getattr(request, name) for name in _MOVES):
+    if not any(attrgetter(*_MOVES)(request)):
         return None, request
     if request.num_lookahead_slots:  # speculation can't take a step with no sequence
         return None, None

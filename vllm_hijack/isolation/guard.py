@@ -23,6 +23,7 @@ class Guard:
         #: The server's guided decoding, whose masks another process makes ahead of the step.
         self.guide: Any = next((p for p in own if hasattr(p, "masks")), None)
         self.failure: Failed | None = None
+        self.__signature__ = inspect.signature(self.__call__)  # which vLLM asks for at every step
 
     def order(self, outputs: Collection[tuple[int, ...]]) -> list[Future[bytes]]:
         """Have the masks made that follow these outputs. Returns those that are newly ordered."""
@@ -55,15 +56,19 @@ class Guard:
         row = logits
         for processor, takes_prompt in self._processors:
             row = processor(prompt, output, row) if takes_prompt else processor(output, row)
-        logits.copy_(row)  # raises here for a result of the wrong kind or shape
+        if (getattr(row, "shape", None), getattr(row, "device", None)) != (
+            logits.shape,
+            logits.device,
+        ):
+            row = logits.copy_(row)  # raises here for a result of the wrong kind or shape
         # Only where settings can clash, since a GPU must wait for the check.
         may_clash = self._local and (len(output) < self._min_tokens or len(self._processors) > 1)
-        if may_clash and go_on(self._min_tokens, self._stops, output, logits).isneginf().all():
+        if may_clash and go_on(self._min_tokens, self._stops, output, row).isneginf().all():
             raise UnsupportedError(
                 "min_tokens, allowed_token_ids and guided decoding together leave no token to "
                 "choose. Go without one of them."
             )
-        return logits
+        return row
 
 
 def go_on(min_tokens: int, stops: list[int], output: Sequence[int], logits: Any) -> Any:

@@ -6,12 +6,12 @@ from typing import Any
 
 
 def from_seq_group(
-    original: Any, cls: type, seq_group: Any, use_cache: bool, *args: Any, **kwargs: Any
+    cls: type, seq_group: Any, use_cache: bool, *args: Any, original: Any, **kwargs: Any
 ) -> Any:
-    sequences = seq_group.seqs
-    idle = {
-        i for i, s in enumerate(sequences) if s._last_output_token_ids_offset == s.get_output_len()
-    }
+    sequences, idle = seq_group.seqs, []
+    for index, sequence in enumerate(sequences):
+        if sequence._last_output_token_ids_offset == sequence.get_output_len():
+            idle.append(index)
     # Cached outputs are numbered by how likely each sample is so far, which changes as they grow.
     result = original(cls, seq_group, use_cache and len(sequences) == 1, *args, **kwargs)
     if idle and result is not None and result.request_id == seq_group.request_id:

@@ -9,6 +9,7 @@ import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,10 +20,11 @@ ROWS = 256
 _SCORES = "prompt_scores"
 
 
-def execute_model(original: Any, self: Any, model_input: Any, *args: Any, **kwargs: Any) -> Any:
+def execute_model(self: Any, model_input: Any, *args: Any, original: Any, **kwargs: Any) -> Any:
     step = model_input.sampling_metadata
+    prefills = step is not None and model_input.attn_metadata.num_prefills
     # Multi-step keeps a step's rows for the next, and a model's own cache advances with its logits.
-    if step is None or not (_is_in_parts(step, model_input) and keeps_only_paged_state(self)):
+    if not (prefills and _is_in_parts(step) and keeps_only_paged_state(self)):
         return original(self, model_input, *args, **kwargs)
     model, own = self.model, vars(self.model).get("compute_logits")
     model.compute_logits = partial(_compute_logits, model.compute_logits, self.lora_manager)
@@ -34,10 +36,8 @@ def execute_model(original: Any, self: Any, model_input: Any, *args: Any, **kwar
             model.compute_logits = own
 
 
-def _is_in_parts(step: Any, model_input: Any) -> bool:
+def _is_in_parts(step: Any) -> bool:
     """Other ranks know only the rows and their count, and must split them as the driver does."""
-    if not model_input.attn_metadata.num_prefills:
-        return False
     asked = any(group.prompt_logprob_indices for group in step.seq_groups or ())
     return asked or len(step.selected_token_indices) > ROWS
 
@@ -134,7 +134,9 @@ def next_prompt_tokens(original: Any, seq_group: Any) -> Any:
     return original(seq_group) if seq_group.prompt_logprob_indices else ()
 
 
-def get_logprobs(original: Any, logprobs: Any, sampling_metadata: Any, sample_results: Any) -> Any:
+def get_logprobs(
+    logprobs: Any, sampling_metadata: Any, sample_results: Any, *, original: Any
+) -> Any:
     prompts, samples = original(logprobs, sampling_metadata, sample_results)
     for _ in range(len(sample_results) - len(prompts)):  # with no row at all, vLLM gives one entry
         prompts.append(None)
@@ -145,11 +147,11 @@ def get_logprobs(original: Any, logprobs: Any, sampling_metadata: Any, sample_re
 
 
 def sampling_tensors(
-    original: Any, cls: type, sampling_metadata: Any, *args: Any, **kwargs: Any
+    cls: type, sampling_metadata: Any, *args: Any, original: Any, **kwargs: Any
 ) -> Any:
     """vLLM leaves room for prompts' rows among the penalties only if the last request has some."""
     groups = sampling_metadata.seq_groups
-    if asking := next((group for group in groups if group.prompt_logprob_indices), None):
+    if asking := next(filter(attrgetter("prompt_logprob_indices"), groups), None):
         last = copy.copy(asking)
         last.prompt_logprob_indices = last.sample_indices = []
         sampling_metadata = SimpleNamespace(seq_groups=[*groups, last])

@@ -13,25 +13,29 @@ _RESUMED = "hijack_resumed"
 
 
 def prepare_groups(
-    original: Any,
     seq_group_metadata_list: list[Any],
     seq_lens: Any,
     query_lens: Any,
     device: Any,
     generators: dict[str, Any] | None = None,
     cache: Any = None,
+    *,
+    original: Any,
 ) -> Any:
     """vLLM seeds a generator at every prefill, even at one that recomputes a preempted request."""
-    known = generators or {}
+    if not generators:
+        return original(seq_group_metadata_list, seq_lens, query_lens, device, generators, cache)
     resumed = {
-        index: _rewound(known[group.request_id], group)
+        index: _rewound(generators[group.request_id], group)
         for index, group in enumerate(seq_group_metadata_list)
-        if group.is_prompt and group.request_id in known
+        if group.is_prompt and group.request_id in generators
         if any(data.get_output_len() for data in group.seq_data.values())
     }
     prepared = original(seq_group_metadata_list, seq_lens, query_lens, device, generators, cache)
     for index, generator in resumed.items():
-        known[seq_group_metadata_list[index].request_id] = prepared[0][index].generator = generator
+        generators[seq_group_metadata_list[index].request_id] = prepared[0][index].generator = (
+            generator
+        )
     return prepared
 
 
@@ -45,7 +49,7 @@ def _rewound(generator: Any, group: Any) -> Any:
     return generator
 
 
-def multinomial(original: Any, probs: Any, num_samples: int, seq_groups: Any = None) -> Any:
+def multinomial(probs: Any, num_samples: int, seq_groups: Any = None, *, original: Any) -> Any:
     """vLLM draws the largest `n` of the step for every row, and counts rows that don't sample."""
     import torch
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 
-def should_disable(original: Any, self: Any, execute_model_req: Any) -> bool:
+def should_disable(self: Any, execute_model_req: Any, *, original: Any) -> bool:
     """Mark the requests that take one token a step. Returns whether the whole step does."""
     groups = execute_model_req.seq_group_metadata_list
     room = self.scorer_worker.max_model_len - execute_model_req.num_lookahead_slots
@@ -21,10 +21,11 @@ def _goes_token_by_token(group: Any, room: int) -> bool:
     seeded = params.seed is not None and params.temperature > 0
     # A processor may keep state, and would be shown tokens that are then rejected.
     processed = bool(params.logits_processors)
-    return seeded or processed or any(data.get_len() > room for data in group.seq_data.values())
+    [data] = group.seq_data.values()  # a request of several sequences is refused
+    return seeded or processed or data.get_len() > room
 
 
-def verify_tokens(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+def verify_tokens(self: Any, *args: Any, original: Any, **kwargs: Any) -> Any:
     """No draft is of a seeded request now, and one seed would spoil the other rows' noise."""
     generators, self.generators = self.generators, None
     try:
@@ -34,12 +35,13 @@ def verify_tokens(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def target_group(
-    original: Any,
     seq_group_metadata: Any,
     seq_id: int,
     target_seq_id: int,
     token_ids: list[int],
     sampling_params: Any,
+    *,
+    original: Any,
 ) -> Any:
     """vLLM scores a sampled request's drafts at temperature 1, with no top-k or penalty."""
     own = seq_group_metadata.sampling_params

@@ -40,7 +40,7 @@ def add_seq_group(original: Any, self: Any, seq_group: Any) -> None:
         turns.in_use |= turns.concerns(seq_group)
 
 
-def schedule(original: Any, self: Any) -> Any:
+def schedule(self: Any, *, original: Any) -> Any:
     turns = _TURNS.get(self)
     return turns.schedule(original, self) if turns and turns.in_use else original(self)
 

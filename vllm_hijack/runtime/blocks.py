@@ -63,7 +63,7 @@ def _could_come_back(scheduler: Any, group: Any) -> bool:
 
 
 def schedule_swapped(
-    original: Any, self: Any, budget: Any, curr_loras: Any, enable_chunking: bool = False
+    self: Any, budget: Any, curr_loras: Any, enable_chunking: bool = False, *, original: Any
 ) -> Any:
     """Resume a half-done prefill by chunks, if a step that fits all the rest may never come.
 
@@ -104,7 +104,7 @@ def never_if_given_up(original: Any, self: Any, seq_group: Any, *args: Any, **kw
 
 
 def mark_blocks_as_computed(
-    original: Any, self: Any, seq_group: Any, token_chunk_size: int
+    self: Any, seq_group: Any, token_chunk_size: int, *, original: Any
 ) -> None:
     """Count a block as a cached prefix only once it has been computed.
 
@@ -121,11 +121,16 @@ def mark_blocks_as_computed(
         start = sequence.get_len() - 1
         if sequence.is_prefill():
             start = sequence.data.get_num_computed_tokens()
-        table = self.get_block_table(sequence)
-        filled.update(table[start // size : (start + token_chunk_size) // size])
+        table, first = self.get_block_table(sequence), start // size
+        # Multi-step scheduling and speculation fill blocks between one call and the next.
+        while first and table[first - 1] not in filled:
+            first -= 1
+        filled.update(table[first : (start + token_chunk_size) // size])
 
 
-def computed_prefix(original: Any, self: Any, seqs: list[Any]) -> list[int]:
+def computed_prefix(self: Any, seqs: list[Any], *, original: Any) -> list[int]:
+    if not seqs[0].is_prefill():  # vLLM goes through every block at every step, and reads none
+        return []
     filled = _filled_on_device(self)
     # vLLM's list also skips over gaps, though the runner takes it for a prefix.
     pairs = zip(original(self, seqs), self.get_block_table(seqs[0]))

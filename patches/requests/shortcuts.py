@@ -1,0 +1,89 @@
+"""Win back the Python calls that the other patches add to a step.
+
+vLLM asks these questions several times for each sequence and step, and each through several calls.
+The fingerprints hold the answers to be the same.
+"""
+
+from __future__ import annotations
+
+from operator import attrgetter
+from typing import Any
+
+from vllm_hijack import patch
+
+_SEQUENCE, _DATA = "vllm.sequence.Sequence", "vllm.sequence.SequenceData"
+_GROUP = "vllm.distributed.parallel_state.GroupCoordinator"
+
+
+@patch("requests.shortcuts", f"{_SEQUENCE}.is_finished", how="replace", expect="14460226a1e8")
+def shortcuts(original: Any) -> Any:
+    """Answer the scheduler's commonest questions in fewer calls, so that a step costs no more."""
+    from vllm.sequence import SequenceStatus
+
+    last_unfinished = SequenceStatus.SWAPPED
+    return lambda self: self.status > last_unfinished
+
+
+@shortcuts.also(f"{_SEQUENCE}Group.is_finished", expect=("62ca8c01b599", "73fbb38785f5"))
+def all_finished(original: Any) -> Any:
+    from vllm.sequence import SequenceStatus
+
+    last_unfinished = SequenceStatus.SWAPPED
+    return lambda self: self.seqs[0].status > last_unfinished and original(self)
+
+
+@shortcuts.also(f"{_SEQUENCE}Group.is_prefill", expect=("3498f6e10a43", "b9f39b2d4632"))
+def in_prefill(original: Any) -> Any:
+    from vllm.sequence import SequenceStage
+
+    prefill = SequenceStage.PREFILL
+    return lambda self: self.seqs[0].data.stage == prefill
+
+
+@shortcuts.also(f"{_SEQUENCE}.get_len", expect="cc462fb275cc")
+def length(original: Any) -> Any:
+    return lambda self: len(self.data._prompt_token_ids) + len(self.data._output_token_ids)
+
+
+@shortcuts.also(f"{_SEQUENCE}.get_output_len", expect="43fb52dfeafa")
+def output_length(original: Any) -> Any:
+    return lambda self: len(self.data._output_token_ids)
+
+
+@shortcuts.also(f"{_DATA}.stage", expect="c3f6c031b2e5")
+def stage(original: Any) -> Any:
+    return attrgetter("_stage")
+
+
+@shortcuts.also(f"{_GROUP}.is_last_rank", expect="48b735b20150")
+def is_last(original: Any) -> Any:
+    return lambda self: self.rank == self.ranks[-1]
+
+
+@shortcuts.also(f"{_GROUP}.last_rank", expect="7f4f3e1e6b52")
+@shortcuts.also(f"{_SEQUENCE}Status.is_finished", expect="a1062efdd848")
+@shortcuts.also(f"{_SEQUENCE}.is_prefill", expect="4986b37b0ffc")
+@shortcuts.also(f"{_DATA}.get_len", expect="76c22830661f")
+@shortcuts.also(f"{_DATA}.get_output_len", expect="1969e7d7bf3e")
+def as_it_is(original: Any) -> Any:
+    """What the shortcuts go past. If a fork has changed one, they all step aside."""
+    return original
+
+
+@shortcuts.also(
+    {
+        "0.6.2": "vllm.config.ModelConfig.is_encoder_decoder_model",
+        "0.6.4": "vllm.config.ModelConfig.is_encoder_decoder",
+    },
+    expect="(self)",
+)
+def has_encoder(original: Any) -> Any:
+    """Each attribute of a config of transformers' is read through two more calls."""
+
+    def remembered(self: Any) -> bool:
+        known = vars(self).get("hijack_has_encoder")
+        if known is None or known[0] is not self.hf_config:
+            known = self.hijack_has_encoder = self.hf_config, original(self)
+        return known[1]
+
+    return remembered
