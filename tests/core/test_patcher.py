@@ -330,3 +330,20 @@ def test_a_function_that_patches_share_runs_once(bench):
     patcher = bench.start(direct("function", stage), direct("function", stage, "test.two"))
     assert lib().function(1) == 11
     assert [status.state for status in patcher.status()] == ["applied", "applied"]
+
+
+@pytest.mark.parametrize("name", USES)
+def test_an_inline_function_is_called_with_nothing_between(bench, name):
+    def inline(*args, original):
+        return original(*args) + 10, sys._getframe(1).f_code.co_filename
+
+    original = raw(name)
+    patcher = bench.start(direct(name, inline, how="decorate"))
+    assert USES[name](lib()) == (11, functools.__file__ if name == "Thing.lazy" else __file__)
+    patcher.undo()
+    assert raw(name) is original
+
+
+def test_an_inline_function_cannot_be_a_proxy():
+    with pytest.raises(PatchError, match="needs how='decorate'"):
+        direct("function", lambda x, *, original: x)

@@ -117,6 +117,7 @@ def folders(tmp_path_factory, remote):
     root = tmp_path_factory.mktemp("backend")
     names = ("olmo2", "lfm2", "gpt_oss", "deepseek_v3", "vaultgemma", "ministral", "gemma3n_text")
     made = {name: save_causal_lm(root / name, name) for name in names}
+    made["nested"] = save_causal_lm(root / "nested", "gemma3")
     made["one key head"] = save_causal_lm(root / "one", "glm4", num_key_value_heads=1)
     dynamic = {"rope_scaling": {"rope_type": "dynamic", "factor": 4.0}}
     made["dynamic rope"] = save_causal_lm(
@@ -217,6 +218,7 @@ def run_all(folders):
         ("dynamic rope", run_on_backend, "dynamic rope", {"prompts": prompts_of(70, 40, 9)}),
         ("speculation", run_on_backend, "vaultgemma", {**NGRAM, "settings": {"logprobs": 0}}),
         ("bfloat16", run_on_backend, "vaultgemma", {"dtype": "bfloat16"}),
+        ("nested", run_on_backend, "nested", {"dtype": "bfloat16"}),
         ("prompt_logprobs", prompt_logprobs, "lfm2", {"max_num_batched_tokens": 16}),
         ("cost", cost_of_own_cache, "tuples", {}),
     ):
@@ -298,6 +300,11 @@ def test_speculation_and_bfloat16_work_on_the_paged_cache(results, folders):
         table = logprobs(model, completion.prompt + completion.tokens[:-1])
         assert completion.tokens == table[len(completion.prompt) - 1 :].argmax(-1).tolist()
     assert_matches(model, outcome(results["bfloat16"]).completions, greedy=False, tolerance=0.2)
+
+
+def test_a_model_within_a_model_takes_the_engines_dtype(results, folders):
+    completions = outcome(results["nested"]).completions
+    assert_matches(folders["nested"], completions, greedy=False, tolerance=0.2)
 
 
 def test_a_head_that_differs_from_its_tied_embedding_is_used(results, folders):

@@ -14,9 +14,11 @@ from support.on_gpu import (
     FEATURES,
     SWEEP,
     WIDE,
+    Run,
     assert_right,
     error_of,
     gpu_llm,
+    reset_groups,
     run,
     run_each,
     selected,
@@ -24,6 +26,7 @@ from support.on_gpu import (
 from support.process import fresh
 from support.releases import since
 from support.skipping import assert_needed, with_and_without
+from support.stress import crowd
 
 _WINDOWS = {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1}
 _CAPPED = {"query_pre_attn_scalar": 8, "attn_logit_softcapping": 2.0, "head_dim": 64}
@@ -118,6 +121,7 @@ def second_turn(folder):
     return len(computed[0])
 
 
+CROWDS = (("qwen3", "float16"), ("granite", "float32"))
 MULTI = {**FEATURES["multi-step"], **FEATURES["prefixes"]}
 
 
@@ -141,6 +145,11 @@ def run_all(folders, runs):
     results = run_each(cases)
     if runs != RUNS:
         return results
+    for model, dtype in CROWDS:
+        sizes = {"block_size": 16, "num_gpu_blocks_override": 8, "max_num_seqs": 4}
+        own = {**FEATURES["chunked prefixes"], **_V2, **sizes, "dtype": dtype, "seed": 1}
+        reset_groups()
+        results["crowd", model] = attempt(crowd, folders[model], **own)
     results["second turn"] = attempt(second_turn, folders["llama"])
     results["long"] = attempt(long_window, folders["long window"])
     results["exact"] = attempt(long_window, folders["long window"], disable_sliding_window=True)
@@ -195,6 +204,13 @@ def test_a_window_works_over_an_8_bit_cache(folders, results):
 
 def test_an_awq_checkpoint_gives_its_dequantised_model(folders, results):
     assert_right(folders["dequantised"], results["awq"], "float16")
+
+
+@pytest.mark.parametrize(("model", "dtype"), CROWDS)
+def test_forks_preemption_and_aborts_change_no_result(folders, results, model, dtype):
+    completions, preemptions = outcome(results["crowd", model])
+    assert preemptions
+    assert_right(folders[model], Run(completions), dtype)
 
 
 def test_multi_step_leaves_a_turns_blocks_in_the_prefix_cache(results):

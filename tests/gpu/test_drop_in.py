@@ -67,6 +67,7 @@ ENGINES = {
     "multi-step prefixes": {**FEATURES["multi-step"], **FEATURES["prefixes"]},
     "v2 prefixes": {**_V2, **FEATURES["prefixes"]},
     "speculation": {**_V2, **NGRAM, "settings": {"logprobs": 0}},
+    "draft": {**_V2, "num_speculative_tokens": 3, "settings": {"logprobs": 0}},
     "seeded": {"settings": SAMPLED},
     "forks": {"settings": {"temperature": 1, "n": 2}},
     "processor": {"settings": {"logits_processors": [grows]}},
@@ -74,8 +75,9 @@ ENGINES = {
     "offloaded": {"cpu_offload_gb": 1e-4, "enforce_eager": True},
     "8-bit cache": {"kv_cache_dtype": "fp8", "dtype": "float16"},
 }
+SPECULATING = ("speculation", "draft")
 #: transformers has no like of these, so on must equal off.
-UNJUDGED = ("seeded", "forks", "speculation", "8-bit cache")
+UNJUDGED = ("seeded", "forks", "8-bit cache", *SPECULATING)
 
 
 def _is_run(model, backend, feature):
@@ -116,10 +118,14 @@ def results(request, folders):
         own = {"model": folders[model], **BACKENDS[backend], **ENGINES[feature]}
         if "adapter" in feature:
             own["adapter"] = folders["adapter"]
-        if (
-            model == "llama" and feature != "swapped"
-        ):  # through a round of multi-step, and past the end of a block
-            own["counted"] = (4 if backend == "xformers" else 1, 4 if "spec" in feature else 12)
+        if feature == "draft":
+            own["speculative_model"] = folders["merged"]
+        # Through a round of multi-step, and past the end of a block.
+        if model == "llama" and feature != "swapped":
+            own["counted"] = (
+                4 if backend == "xformers" else 1,
+                4 if feature in SPECULATING else 12,
+            )
         cases[model, backend, feature] = own
     return on_and_off(run_each, cases, timeout=7200 if SWEEP else 900)
 

@@ -1,6 +1,7 @@
 """Run engines on the simulated GPU, and judge them. All but the judging runs in a child."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from support.adapters import requests_for
@@ -43,16 +44,19 @@ FEATURES = {
 _SMALL = {"max_num_seqs": 4, "max_model_len": 64, "max_num_batched_tokens": 64}
 
 
-def gpu_llm(model, **arguments):
+def reset_groups(ranks=1):
+    """On a GPU, vLLM keeps the groups of a process's first engine."""
     import torch
 
     from vllm import distributed
 
-    # On a GPU, vLLM keeps the groups of a process's first engine.
-    ranks = arguments.get("tensor_parallel_size", 1)
     if torch.distributed.is_initialized() and max(ranks, torch.distributed.get_world_size()) > 1:
         distributed.destroy_model_parallel()
         distributed.destroy_distributed_environment()
+
+
+def gpu_llm(model, **arguments):
+    reset_groups(arguments.get("tensor_parallel_size", 1))
     return make_llm(model, **{**_SMALL, "num_gpu_blocks_override": 48, **arguments})
 
 
@@ -60,10 +64,10 @@ def gpu_llm(model, **arguments):
 class Run:
     completions: list
     #: Of some decode steps: "waits" for the device, "launches" and Python "calls".
-    cost: dict
+    cost: dict = None
     #: The modules of its layers' attention, and whether a graph was replayed.
-    attention: set
-    replayed: bool
+    attention: set = None
+    replayed: bool = False
 
 
 def run(model, prompts=FEW_PROMPTS, adapter=None, settings=None, counted=(1, 1), **arguments):
@@ -119,7 +123,12 @@ def selected(request, runs):
 
 def on_and_off(function, *args, **options):
     """The function's results on the `cuda` profile, and on stock vLLM."""
-    return [fresh(function, *args, env=on_gpu(profile), **options) for profile in ("cuda", "off")]
+
+    def side(profile):
+        return fresh(function, *args, env=on_gpu(profile), **options)
+
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(side, ("cuda", "off")))
 
 
 def error_of(model, result):

@@ -14,6 +14,12 @@ def _qwen2_vl(config: Any) -> None:
         default(vision, "in_chans", getattr(vision, "in_channels", None))
 
 
+def _ties_as_its_text_does(settings: dict[str, Any]) -> None:
+    """Left out, it is true for the outer config of transformers 4.52 to 4.55, and else false."""
+    key = "tie_word_embeddings"
+    settings.setdefault(key, (settings.get("text_config") or {}).get(key, False))
+
+
 FAMILIES = (
     Family("fuyu", flat=True),
     Family(
@@ -33,6 +39,7 @@ FAMILIES = (
     Family(
         "qwen2_vl",
         flat=True,
+        convert=_ties_as_its_text_does,
         normalise=_qwen2_vl,
         slides=past_the_full_layers,
         older_names={r"^model\.language_model\.": "model.", r"^model\.visual\.": "visual."},

@@ -66,7 +66,7 @@ vars(torch.cuda).update(
     max_memory_allocated=lambda device=None: 0,
     reset_peak_memory_stats=nothing,
     empty_cache=nothing,
-    manual_seed_all=nothing,
+    manual_seed_all=torch.default_generator.manual_seed,
     synchronize=lambda device=None: memory.wait("synchronize"),
     Stream=Stream,
     Event=Stream,

@@ -10,6 +10,7 @@ from typing import Any, Callable
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
+from transformers import PretrainedConfig
 from transformers.modeling_utils import no_init_weights
 
 from vllm_hijack.checkpoint.rope import state_yarn_factor
@@ -74,6 +75,10 @@ def _config_for(hf_class: Any, hf_config: Any) -> Any:
     if window := getattr(config, "interleaved_sliding_window", None):  # hidden from vLLM only
         config.sliding_window = window
     state_yarn_factor(config.get_text_config())
+    # transformers builds a model within a model in the dtype that its own config names.
+    for part in vars(config).values():
+        if isinstance(part, PretrainedConfig):
+            part.torch_dtype = torch.get_default_dtype()
     # What a checkpoint was last trained or inspected with is of no use here.
     for key in ("output_attentions", "output_hidden_states", "output_router_logits"):
         if getattr(config, key, False):
