@@ -36,6 +36,7 @@ REPAIRED = {
     "granite": {"attention_multiplier": 0.4},
     "mistral": {"sliding_window": WINDOW},
     "qwen2": _WINDOWS,
+    "starcoder2": {"sliding_window": 32},  # whole blocks, which the first block manager gets right
 }
 #: On the Transformers backend.
 BACKEND = {

@@ -9,7 +9,7 @@ from support.gpu import on_gpu
 from support.on_gpu import WIDE
 from support.process import cli
 from vllm_hijack.core.errors import HijackError
-from vllm_hijack.verify.stock import report_of
+from vllm_hijack.verify.stock import merged, report_of
 
 SMALL = ["--max-num-seqs", "1", "--max-num-batched-tokens", "80", "--swap-space", "0"]
 
@@ -90,3 +90,9 @@ def test_the_verdict(on, judge, ok, words):
 def test_a_difference_says_what_came_before_it():
     [found] = report_of(side((5, 9, 9)), side(), 2e-3, lambda _: [1.0])["differences"]
     assert (found["after"], found["on"], found["off"]) == ([1, 2, 5], 9, 6)
+
+
+def test_an_answer_that_stock_itself_varies_is_no_evidence_either_way():
+    tokens, _ = report_of(side((5, 9, 9)), merged(side(), side((5, 8, 8))), 2e-3, None)["checks"]
+    assert not tokens["passed"]  # since no other answer is left
+    assert "1 more differ between stock's own two runs" in tokens["detail"]

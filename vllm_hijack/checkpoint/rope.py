@@ -174,7 +174,8 @@ def _magnitude(scaling: Settings, weight: float = 1) -> float:
 def state_yarn_factor(config: Any) -> None:
     """transformers 4.51 to 4.55 ignore YaRN's factor, and take the ratio of the two contexts."""
     scaling = scaling_of(config)
-    if rope_kind(scaling) == "yarn" and scaling.get(_ORIGINAL) and scaling.get("factor"):
+    yarn = isinstance(scaling, dict) and rope_kind(scaling) == "yarn"
+    if yarn and scaling.get(_ORIGINAL) and scaling.get("factor"):
         config.max_position_embeddings = round(scaling[_ORIGINAL] * scaling["factor"])
 
 

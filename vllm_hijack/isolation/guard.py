@@ -56,13 +56,11 @@ class Guard:
         row = logits
         for processor, takes_prompt in self._processors:
             row = processor(prompt, output, row) if takes_prompt else processor(output, row)
-        if (getattr(row, "shape", None), getattr(row, "device", None)) != (
-            logits.shape,
-            logits.device,
-        ):
-            row = logits.copy_(row)  # raises here for a result of the wrong kind or shape
         # Only where settings can clash, since a GPU must wait for the check.
         may_clash = self._local and (len(output) < self._min_tokens or len(self._processors) > 1)
+        kind = getattr(row, "shape", None), getattr(row, "device", None)
+        if may_clash or kind != (logits.shape, logits.device):
+            row = logits.copy_(row)  # raises here for a result of the wrong kind or shape
         if may_clash and go_on(self._min_tokens, self._stops, output, row).isneginf().all():
             raise UnsupportedError(
                 "min_tokens, allowed_token_ids and guided decoding together leave no token to "

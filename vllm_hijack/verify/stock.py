@@ -48,16 +48,20 @@ def compare(
         if "failure" in run:
             sides[name] = run
             break
-        if name in sides:
-            for case, rates in run["rates"].items():
-                sides[name]["rates"][case] += rates
-        sides.setdefault(name, run)
+        sides[name] = merged(sides[name], run) if name in sides else run
 
     def judge(differences: list[dict[str, Any]]) -> list[float]:
         question = {"engine": request.engine, "differences": differences}
         return child.call(f"{__package__}.referee", question, off, not verbose)["leads"]
 
     return report_of(sides["on"], sides["off"], request.tolerance, judge)
+
+
+def merged(first: Side, second: Side) -> Side:
+    """Two runs of one side. Kernels that add atomically may give each of them another answer."""
+    rates = {case: own + second["rates"][case] for case, own in first["rates"].items()}
+    pairs = zip(first["answers"], second["answers"])
+    return {**first, "rates": rates, "answers": [{**a, "varies": a != b} for a, b in pairs]}
 
 
 def report_of(on: Side, off: Side, tolerance: float, judge: Any) -> dict[str, Any]:
@@ -67,7 +71,10 @@ def report_of(on: Side, off: Side, tolerance: float, judge: Any) -> dict[str, An
         checks = [check("start", False, f"stock runs, and with vllm_hijack: {on['failure'][:400]}")]
     else:
         tie = tolerance if off["dtype"] == "float32" else TIE
-        checks = [_tokens(len(off["answers"]), differences, tie, judge)]
+        steady = sum(not answer.get("varies") for answer in off["answers"])
+        checks = [_tokens(steady, differences, tie, judge)]
+        if varying := len(off["answers"]) - steady:
+            checks[0]["detail"] += f"; {varying} more differ between stock's own two runs"
         checks += [_speed(case, on["rates"][case], own) for case, own in off["rates"].items()]
     return {
         "model": off["engine"]["model"],
@@ -88,6 +95,8 @@ def _differences(on: Side, off: Side) -> Iterator[dict[str, Any]]:
     """Where each answer first differs. A token of None says that the answer ended there."""
     for ours, theirs in zip(on["answers"], off["answers"]):
         pairs = enumerate(zip([*ours["tokens"], None], [*theirs["tokens"], None]))
+        if theirs.get("varies"):
+            continue
         if ours["prompt"] != theirs["prompt"]:
             yield {"how": ours["how"], "prompt_on": ours["prompt"], "prompt_off": theirs["prompt"]}
         elif found := next(((at, a, b) for at, (a, b) in pairs if a != b), None):
@@ -100,7 +109,7 @@ def _tokens(
     total: int, differences: list[dict[str, Any]], tie: float, judge: Any
 ) -> dict[str, Any]:
     if not differences:
-        return check("tokens", True, f"all {total} answers are the same")
+        return check("tokens", total > 0, f"all {total} answers are the same")
     said = f"{len(differences)} of {total} answers differ"
     if not all(own.get("base") and None not in (own["on"], own["off"]) for own in differences):
         return check("tokens", False, f"{said}, in a way that transformers can't judge")
