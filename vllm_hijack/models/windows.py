@@ -54,10 +54,9 @@ def need_their_own(model_config: Any, arguments: Any) -> bool:
     if not isinstance(_declared_window(config) or theirs, int):
         return False
     in_a_ring, block = configs.keeps_windows_in_a_ring(arguments), arguments.block_size
-    if theirs and (
-        arguments.enable_prefix_caching or (in_a_ring and arguments.enable_chunked_prefill)
-    ):
-        return True  # vLLM would refuse
+    refused = arguments.enable_prefix_caching or (in_a_ring and arguments.enable_chunked_prefill)
+    if theirs and refused:  # by vLLM, beside a window
+        return True
     theirs, layers = _felt(theirs, model_config), range(config.num_hidden_layers)
     if {_felt(window_of(config, layer), model_config) for layer in layers} != {theirs}:
         return True

@@ -122,11 +122,9 @@ def choose_context(original: Any, hf_config: Any, *args: Any, **kwargs: Any) -> 
         hf_config = copy.copy(hf_config)
         hf_config.rope_scaling = None
     call = inspect.signature(original).bind(hf_config, *args, **kwargs)
-    # Only when it is asked for, so that a deployment's default stays what it was.
-    asked = call.arguments["max_model_len"] and isinstance(
-        call.arguments["sliding_window_len"], int
-    )
-    if on("attention.gpu_windows") and asked:
+    length, window = map(call.arguments.get, ("max_model_len", "sliding_window_len"))
+    # Only when a length is asked for, so that a deployment's default stays what it was.
+    if on("attention.gpu_windows") and length and isinstance(window, int):
         call.arguments["disable_sliding_window"] = False
     return original(*call.args, **call.kwargs)
 
