@@ -85,6 +85,9 @@ def run(model, prompts=FEW_PROMPTS, adapter=None, settings=None, counted=(1, 1),
     layers = model_of(llm).modules()
     attention = {type(layer.impl).__module__.split(".")[-1] for layer in layers if _attends(layer)}
     cost = counted and decode_cost(llm.llm_engine, *counted, settings, lora)
+    if arguments.get("tensor_parallel_size"):  # or its workers would spin, waiting for a step
+        llm.llm_engine.model_executor.stop_remote_worker_execution_loop()
+        llm.llm_engine.model_executor.shutdown()
     return Run(results, cost, attention, COUNTS["replays"] > replays)
 
 
