@@ -102,10 +102,16 @@ dist.gather = _gather_in_inference
 
 def _all_gather_into(output, tensor, **options):
     """NCCL takes any shape of the right size, and gloo only the parts one after another."""
-    with torch.inference_mode(False):
-        parts = [torch.empty_like(tensor) for _ in range(output.numel() // tensor.numel())]
-    dist.all_gather(parts, tensor, **options)
-    output.copy_(torch.stack(parts).view(output.shape))
+
+    def gather(output, tensor):
+        with torch.inference_mode(False):
+            parts = [torch.empty_like(tensor) for _ in range(output.numel() // tensor.numel())]
+        dist.all_gather(parts, tensor, **options)
+        output.copy_(torch.stack(parts).view(output.shape))
+
+    with torch._C.DisableTorchFunction():
+        gather(output, tensor)
+        memory.launch(gather, (output, tensor), {})
 
 
 dist.all_gather_into_tensor = _all_gather_into
