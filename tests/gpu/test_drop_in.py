@@ -20,6 +20,7 @@ from support.on_gpu import (
     selected,
 )
 from support.process import fresh
+from support.releases import since
 
 _YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 #: Keys as the published checkpoints have them, without which stock vLLM can't load these.
@@ -80,11 +81,19 @@ SPECULATING = ("speculation", "draft")
 UNJUDGED = ("seeded", "forks", "8-bit cache", *SPECULATING)
 
 
+#: CI runs these too: YaRN while the default dtype has 16 bits, and a repair that may be needless.
+PITFALLS = (("qwen2-yarn", "flash-attn", "captured"), ("olmoe", "flash-attn", "eager"))
+
+
 def _is_run(model, backend, feature):
     if "multi-step" in feature and backend == "xformers":  # vLLM refuses that
         return False
     if "adapter" in feature and backend == "xformers":  # its kernels take no float32
         return False
+    if "multi-step" in feature and model in ("mistral", "phi3", "starcoder2"):
+        return since("0.6.4")  # until then, a window makes vLLM take xformers
+    if (model, backend, feature) in PITFALLS:
+        return True
     if model == "llama":
         return backend == "flash-attn" or feature in (*FEATURES, "v2 prefixes", "swapped")
     if SWEEP:
@@ -126,8 +135,16 @@ def results(request, folders):
                 4 if backend == "xformers" else 1,
                 4 if feature in SPECULATING else 12,
             )
+        elif feature == "multi-step":  # a round's last step handles the output of them all
+            own["counted"] = (1, 4)
         cases[model, backend, feature] = own
     return on_and_off(run_each, cases, timeout=7200 if SWEEP else 900)
+
+
+def loses_its_scale(model, backend, feature):
+    """Stock is wrong there, though within the tolerance that experts need."""
+    splits = "chunked" in feature or "prefixes" in feature
+    return (model, backend) == ("deepseek_v2", "xformers") and splits
 
 
 def judged(folders, results, run):
@@ -143,7 +160,7 @@ def test_on_equals_off_unless_stock_is_wrong(folders, results, run):
     folder, dtype, on, off = judged(folders, results, run)
     if run[2] not in UNJUDGED:
         assert_right(folder, on, dtype)
-    if run[2] in UNJUDGED or is_right(folder, off, dtype):
+    if run[2] in UNJUDGED or (is_right(folder, off, dtype) and not loses_its_scale(*run)):
         assert [own.tokens for own in outcome(on).completions] == [
             own.tokens for own in outcome(off).completions
         ]

@@ -52,7 +52,10 @@ def _deepseek_v2_config(config: Any) -> None:
 
 
 def _olmoe(build: Build) -> None:
-    build.norm_heads("q_norm", "k_norm", "across them", build.config.rms_norm_eps)
+    # vLLM's class never clips, and norms only a rank that has as many key heads as the whole model.
+    whole = {qkv.num_kv_heads == qkv.total_num_heads for qkv in build.modules(".qkv_proj")}
+    if build.setting("clip_qkv") or whole != {True}:
+        build.norm_heads("q_norm", "k_norm", "across them", build.config.rms_norm_eps)
     build.set("variance_epsilon", build.config.rms_norm_eps, "norm")
     build.set("renormalize", build.config.norm_topk_prob, ".experts")
 

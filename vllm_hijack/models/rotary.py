@@ -79,9 +79,10 @@ def _frequencies(config: Any, device: torch.device, length: int) -> tuple[torch.
     # Each release of transformers before 4.56 ignores one or another of YaRN's keys.
     plain, _ = ROPE_INIT_FUNCTIONS["default"](config, device)
     first, last = rope.yarn_ramp(config, 2 * len(plain))
-    share = ((torch.arange(len(plain), device=device) - first) / (last - first or 1e-3)).clamp(0, 1)
+    pairs = torch.arange(len(plain), dtype=torch.float32, device=device)
+    share = ((pairs - first) / (last - first or 1e-3)).clamp(0, 1)
     scaled = plain / config.rope_scaling["factor"]
-    return torch.lerp(plain, scaled, share.float()), rope.yarn_scale(config.rope_scaling)
+    return torch.lerp(plain, scaled, share), rope.yarn_scale(config.rope_scaling)
 
 
 class TableRotary(RotaryEmbedding):
