@@ -12,7 +12,6 @@ from typing import Any
 from vllm_hijack import patch
 
 _SEQUENCE, _DATA = "vllm.sequence.Sequence", "vllm.sequence.SequenceData"
-_GROUP = "vllm.distributed.parallel_state.GroupCoordinator"
 
 
 @patch("requests.shortcuts", f"{_SEQUENCE}.is_finished", how="replace", expect="14460226a1e8")
@@ -51,16 +50,17 @@ def output_length(original: Any) -> Any:
 
 
 @shortcuts.also(f"{_DATA}.stage", expect="c3f6c031b2e5")
-def stage(original: Any) -> Any:
-    return attrgetter("_stage")
+@shortcuts.also(f"{_DATA}.cumulative_logprob", expect="cc413236b5d5")
+@shortcuts.also(f"{_DATA}.mrope_position_delta", expect="1d504e2b9b1b")
+def stored(original: Any) -> Any:
+    return attrgetter(f"_{original.__name__}")
 
 
-@shortcuts.also(f"{_GROUP}.is_last_rank", expect="48b735b20150")
-def is_last(original: Any) -> Any:
-    return lambda self: self.rank == self.ranks[-1]
+@shortcuts.also(f"{_DATA}.prompt_token_ids_array", expect="bcc47f927420")
+def stored_prompt(original: Any) -> Any:
+    return attrgetter("_prompt_token_ids")
 
 
-@shortcuts.also(f"{_GROUP}.last_rank", expect="7f4f3e1e6b52")
 @shortcuts.also(f"{_SEQUENCE}Status.is_finished", expect="a1062efdd848")
 @shortcuts.also(f"{_SEQUENCE}.is_prefill", expect="4986b37b0ffc")
 @shortcuts.also(f"{_DATA}.get_len", expect="76c22830661f")

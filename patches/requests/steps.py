@@ -82,7 +82,9 @@ def swap_only(original: Any, attn_backend: Any, tensor_dict: dict[str, Any]) -> 
 
 
 @swap_only.also("vllm.spec_decode.spec_decode_worker.SpecDecodeWorker._run_no_spec")
-def nothing_to_draft(original: Any, self: Any, execute_model_req: Any, skip_proposer: bool) -> Any:
+def nothing_to_draft(
+    self: Any, execute_model_req: Any, skip_proposer: bool, *, original: Any
+) -> Any:
     if execute_model_req.seq_group_metadata_list or not skip_proposer:
         return original(self, execute_model_req, skip_proposer)
     return self.scorer_worker.execute_model(execute_model_req)

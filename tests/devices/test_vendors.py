@@ -171,11 +171,9 @@ def test_the_cuda_plan_replaces_no_kernel_and_no_executor():
             return False
         return target.startswith(device_code) or runs_steps or chooses
 
-    # The first takes a decorator off the runner's step, the second acts only where vLLM would
-    # refuse, and the third answers which rank is the last.
+    # The first takes a decorator off the runner's step. The second acts only where vLLM refuses.
     assert {p.id for p, target in touched("cuda") if on_device(p, target)} == {
         "serving.no_prompt_dumps",
         "attention.soft_cap",
-        "requests.shortcuts",
     }
     assert len({patch.id for patch, target in touched("cpu") if on_device(patch, target)}) > 15

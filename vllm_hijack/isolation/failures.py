@@ -13,15 +13,15 @@ from vllm_hijack.core.errors import Failed
 from vllm_hijack.core.log import logger
 
 _MOVES = ("blocks_to_swap_in", "blocks_to_swap_out", "blocks_to_copy")
-#: By executor, the engines whose steps can be run a second time.
-_ENGINES: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+#: On an executor whose steps can be run a second time: a weak reference to its engine.
+_ENGINE = "hijack_engine"
 
 
 def watch(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
     # Other workers would be left waiting in a collective.
     if self.parallel_config.world_size == 1 and configs.keeps_only_paged_state(self):
-        _ENGINES[self.model_executor] = weakref.ref(self)
+        setattr(self.model_executor, _ENGINE, weakref.ref(self))
 
 
 def execute_model(self: Any, execute_model_req: Any, *, original: Any) -> Any:
@@ -50,7 +50,7 @@ async def execute_model_async(self: Any, execute_model_req: Any, *, original: An
 
 def _parts(executor: Any, request: Any) -> tuple[Any, Any]:
     """The moves of cache blocks, which must happen exactly once, and the rest, which may repeat."""
-    if executor not in _ENGINES or not request.seq_group_metadata_list:
+    if not (hasattr(executor, _ENGINE) and request.seq_group_metadata_list):
         return None, None
     if not any(attrgetter(*_MOVES)(request)):
         return None, request
@@ -112,7 +112,7 @@ def _settle(executor: Any, outputs: list[Any], failed: dict[str, Failed]) -> lis
 
     from vllm.model_executor.layers.sampler import SamplerOutput
 
-    engine = _ENGINES[executor]()
+    engine = getattr(executor, _ENGINE)()
     [scheduler], [context] = engine.scheduler, engine.scheduler_contexts
     for group in [group for group in scheduler.running if group.request_id in failed]:
         for sequence in requests.unfinished(group):

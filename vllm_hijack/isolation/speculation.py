@@ -9,20 +9,17 @@ def should_disable(self: Any, execute_model_req: Any, *, original: Any) -> bool:
     """Mark the requests that take one token a step. Returns whether the whole step does."""
     groups = execute_model_req.seq_group_metadata_list
     room = self.scorer_worker.max_model_len - execute_model_req.num_lookahead_slots
-    apart = [group for group in groups if _goes_token_by_token(group, room)]
-    for group in apart:
-        group.num_speculative_tokens = 0
-    return len(apart) == len(groups) or original(self, execute_model_req)
-
-
-def _goes_token_by_token(group: Any, room: int) -> bool:
-    params = group.sampling_params
-    # A seed's numbers would be spent differently as drafts fall, which preemption changes.
-    seeded = params.seed is not None and params.temperature > 0
-    # A processor may keep state, and would be shown tokens that are then rejected.
-    processed = bool(params.logits_processors)
-    [data] = group.seq_data.values()  # a request of several sequences is refused
-    return seeded or processed or data.get_len() > room
+    any_drafts = False
+    for group in groups:
+        params, [data] = group.sampling_params, group.seq_data.values()  # forks are refused
+        # A seed's numbers would be spent differently as drafts fall, which preemption changes.
+        seeded = params.seed is not None and params.temperature > 0
+        # A processor may keep state, and would be shown tokens that are then rejected.
+        if seeded or params.logits_processors or data.get_len() > room:
+            group.num_speculative_tokens = 0
+        else:
+            any_drafts = True
+    return not any_drafts or original(self, execute_model_req)
 
 
 def verify_tokens(self: Any, *args: Any, original: Any, **kwargs: Any) -> Any:

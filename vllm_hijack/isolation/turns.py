@@ -9,7 +9,6 @@ from __future__ import annotations
 import copy
 import math
 import time
-import weakref
 from collections import deque
 from concurrent.futures import wait
 from typing import Any
@@ -25,23 +24,24 @@ _CHUNK = 128
 # Most masks take a few milliseconds. Waiting for those keeps their requests in the batch.
 _MASK_SECONDS = 0.01
 _QUEUES = ("running", "waiting", "swapped")
-_TURNS: weakref.WeakKeyDictionary[Any, Turns] = weakref.WeakKeyDictionary()
+#: On a scheduler. A weak dictionary would cost each step a call.
+_TURNS = "hijack_turns"
 
 
 def install(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
     for scheduler in getattr(self, "scheduler", ()):
-        _TURNS[scheduler] = Turns(self)
+        setattr(scheduler, _TURNS, Turns(self))
 
 
 def add_seq_group(original: Any, self: Any, seq_group: Any) -> None:
     original(self, seq_group)
-    if turns := _TURNS.get(self):
+    if turns := getattr(self, _TURNS, None):
         turns.in_use |= turns.concerns(seq_group)
 
 
 def schedule(self: Any, *, original: Any) -> Any:
-    turns = _TURNS.get(self)
+    turns = getattr(self, _TURNS, None)
     return turns.schedule(original, self) if turns and turns.in_use else original(self)
 
 
