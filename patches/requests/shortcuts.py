@@ -10,6 +10,7 @@ from operator import attrgetter
 from typing import Any
 
 from vllm_hijack import patch
+from vllm_hijack.core.facts import KEY, facts_of
 
 _SEQUENCE, _DATA = "vllm.sequence.Sequence", "vllm.sequence.SequenceData"
 
@@ -81,9 +82,9 @@ def has_encoder(original: Any) -> Any:
     """Each attribute of a config of transformers' is read through two more calls."""
 
     def remembered(self: Any) -> bool:
-        known = vars(self).get("hijack_has_encoder")
-        if known is None or known[0] is not self.hf_config:
-            known = self.hijack_has_encoder = self.hf_config, original(self)
-        return known[1]
+        facts = vars(self).get(KEY) or facts_of(self)
+        if facts.has_encoder[0] is not self.hf_config:
+            facts.has_encoder = self.hf_config, original(self)
+        return facts.has_encoder[1]
 
     return remembered

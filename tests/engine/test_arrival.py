@@ -31,7 +31,7 @@ NUMBERS = ("temperature", "top_p", "min_p", "presence_penalty", "repetition_pena
 
 def text_beside_an_image(given):
     llm, requests = images.start(given["llava"]), images.sound()[:1]
-    refusal(attempt(images.answers, llm, [*requests, images.asking([vision.IMAGE])]))
+    images.answers(llm, [*requests, images.asking([vision.IMAGE])])
     refusal(attempt(images.answers, llm, [images.asking([vision.IMAGE] * 2, vision.picture(0))]))
     images.answers(llm, requests)
 

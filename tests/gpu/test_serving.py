@@ -12,7 +12,7 @@ from support.cluster import wait_until
 from support.engines import attempt, outcome, refusal, sampling
 from support.gpu import on_gpu
 from support.on_gpu import WIDE
-from support.process import fresh, python
+from support.process import TESTS, fresh, python
 from support.releases import only_before, only_since
 from support.server import serving
 from support.vision import save_llava, save_tokenizer
@@ -32,7 +32,7 @@ def test_health_fails_when_the_device_hangs(tmp_path):
     model, hang = save_tiny(tmp_path / "model", "llama", **WIDE), tmp_path / "hang"
     save_tokenizer(model)
     # Stock gives its engine three times this, which is 30 s by default.
-    env = on_gpu(SIMULATED_GPU_HANG=str(hang), VLLM_RPC_TIMEOUT="3000")
+    env = on_gpu(PYTHONPATH=str(TESTS), SIMULATED_GPU_HANG=str(hang), VLLM_RPC_TIMEOUT="3000")
     sizes = ("--enforce-eager", "--max-num-seqs", "8", "--num-gpu-blocks-override", "32")
 
     def is_healthy():
@@ -97,7 +97,8 @@ def test_an_embedding_server_takes_messages(tmp_path):
     save_tokenizer(model)
     template = ("--chat-template", "{% for m in messages %}{{ m.content }}{% endfor %}")
     sizes = ("--max-model-len", "64", "--num-gpu-blocks-override", "8")
-    with serving(model, tmp_path, *template, *sizes, env=on_gpu()) as server:
+    env = on_gpu(PYTHONPATH=str(TESTS))
+    with serving(model, tmp_path, *template, *sizes, env=env) as server:
         message = {"role": "user", "content": "w5"}
         plain, chat = (
             server.post("/v1/embeddings", {"model": "m", "add_special_tokens": True, **body})

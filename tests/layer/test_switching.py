@@ -102,7 +102,10 @@ def test_late_import_off_undo_and_twice(tmp_path):
         selected = [p for p in vllm_hijack.status().patches if p.selected]
         assert {p.state for p in selected} == {"applied"}
         needed = [p for p in selected if p.id != "dependencies.old_triton"]  # this one's is fine
-        assert changed(stock) == {target for p in needed for target in p.targets}
+        # The shortcuts name these only to check their code.
+        checked = {f"vllm.sequence.Sequence{name}" for name in
+                   (".is_prefill", "Data.get_len", "Data.get_output_len")}
+        assert changed(stock) == {target for p in needed for target in p.targets} - checked
         assert user.get_attn_backend(1, 1).get_name() == "portable"
 
         once = targets()

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
     from vllm.config import LoadConfig, ModelConfig
 
+#: The attribute of a ModelConfig that holds its facts.
+KEY = "hijack_facts"
 Kind = Literal["pack", "vllm", "native", "model_type", "transformers", "remote"]
 
 
@@ -38,6 +40,8 @@ class Facts:
     choice: Choice | None = None
     #: The whole checkpoint's config, as against that of a model within it, such as LLaVA's Llama.
     hf_config: Any = None
+    #: A config, and whether it is that of an encoder-decoder model. vLLM asks at every step.
+    has_encoder: tuple[Any, bool] = (None, False)
     #: How the Transformers backend runs the model, if it does.
     backend: Plan | None = None
     #: On a GPU, each layer has a window of its own, and vLLM has none for the whole model.
@@ -57,5 +61,5 @@ class Facts:
 
 def facts_of(model_config: ModelConfig) -> Facts:
     """They travel on the ModelConfig, which vLLM gives every worker and the HTTP front end."""
-    facts: Facts = vars(model_config).setdefault("hijack_facts", Facts())
+    facts: Facts = vars(model_config).setdefault(KEY, Facts())
     return facts
