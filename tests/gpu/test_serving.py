@@ -9,7 +9,7 @@ import requests
 
 from support.checkpoints import save_random, save_tiny
 from support.cluster import wait_until
-from support.engines import attempt, outcome, refusal, sampling
+from support.engines import SMOLLM, attempt, outcome, refusal, sampling
 from support.gpu import on_gpu
 from support.on_gpu import WIDE
 from support.process import TESTS, fresh, python
@@ -90,19 +90,19 @@ def test_ids_past_the_vocabulary_are_taken_where_the_class_takes_them(tmp_path):
 
 @only_since("0.6.4", "an embedding server takes no messages")
 def test_an_embedding_server_takes_messages(tmp_path):
-    from transformers import MistralConfig, MistralModel
+    from transformers import AutoTokenizer, MistralConfig, MistralModel
 
-    config = MistralConfig(256, intermediate_size=96, num_hidden_layers=1, **WIDE)
+    config = MistralConfig(49152, intermediate_size=96, num_hidden_layers=1, **WIDE)
     model = save_random(tmp_path / "model", MistralModel(config))
-    save_tokenizer(model)
+    AutoTokenizer.from_pretrained(SMOLLM).save_pretrained(model)
     template = ("--chat-template", "{% for m in messages %}{{ m.content }}{% endfor %}")
     sizes = ("--max-model-len", "64", "--num-gpu-blocks-override", "8")
     env = on_gpu(PYTHONPATH=str(TESTS))
     with serving(model, tmp_path, *template, *sizes, env=env) as server:
-        message = {"role": "user", "content": "w5"}
+        message = {"role": "user", "content": "Hello"}
         plain, chat = (
             server.post("/v1/embeddings", {"model": "m", "add_special_tokens": True, **body})
-            for body in ({"input": "w5"}, {"messages": [message]})
+            for body in ({"input": "Hello"}, {"messages": [message]})
         )
     assert chat.status_code == 200, chat.text
     assert chat.json()["data"] == plain.json()["data"]
