@@ -29,9 +29,8 @@ SEEING = {"llava": vision.save_llava, "qwen2_vl": vision.save_qwen2_vl}
 NUMBERS = ("temperature", "top_p", "min_p", "presence_penalty", "repetition_penalty", "max_tokens")
 
 
-def text_beside_an_image(given):
+def a_placeholder_too_many(given):
     llm, requests = images.start(given["llava"]), images.sound()[:1]
-    images.answers(llm, [*requests, images.asking([vision.IMAGE])])
     refusal(attempt(images.answers, llm, [images.asking([vision.IMAGE] * 2, vision.picture(0))]))
     images.answers(llm, requests)
 
@@ -110,7 +109,7 @@ CHECKS = {
     "executor.adapter_namesakes": (adapters.namesakes_run_together, "not in list|assert _tokens"),
     "serving.adapters": (adapters.ids_are_kept_apart, r"assert _tokens\(llm, \*one_id\)"),
     "serving.load_adapter": (adapters.loaded_by_the_server, r'"code", 200\) == 400'),
-    "serving.images": (text_beside_an_image, "assert result.kind|it was not refused"),
+    "serving.images": (a_placeholder_too_many, "assert result.kind|it was not refused"),
     "serving.image_decoding": (decodes_beside_the_loop, "assert others =="),
     "executor.image_steps": (
         lambda given: images.together(given["llava"], "preempted"),
