@@ -51,10 +51,18 @@ def output_length(original: Any) -> Any:
 
 
 @shortcuts.also(f"{_DATA}.stage", expect="c3f6c031b2e5")
+def stored_stage(original: Any) -> Any:
+    return attrgetter("_stage")
+
+
 @shortcuts.also(f"{_DATA}.cumulative_logprob", expect="cc413236b5d5")
+def stored_logprob(original: Any) -> Any:
+    return attrgetter("_cumulative_logprob")
+
+
 @shortcuts.also(f"{_DATA}.mrope_position_delta", expect="1d504e2b9b1b")
-def stored(original: Any) -> Any:
-    return attrgetter(f"_{original.__name__}")
+def stored_position_delta(original: Any) -> Any:
+    return attrgetter("_mrope_position_delta")
 
 
 @shortcuts.also(f"{_DATA}.prompt_token_ids_array", expect="bcc47f927420")
