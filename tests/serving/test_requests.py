@@ -164,8 +164,9 @@ def test_guides(server, backend):
 
 def test_each_sample_follows_a_grammar_by_itself(server):
     grammar = {"guided_grammar": 'start: "(" ("y" | "z") ")"', "temperature": 1, "seed": 1}
-    choices = server.complete(**grammar, n=6, max_tokens=10).json()["choices"]
-    assert {choice["text"] for choice in choices} == {"(y)", "(z)"}
+    reply = server.complete(**grammar, n=6, max_tokens=10)
+    assert reply.status_code == 200, reply.text
+    assert {choice["text"] for choice in reply.json()["choices"]} == {"(y)", "(z)"}
 
 
 def test_settings_that_leave_no_token_fail_by_name(server):

@@ -129,22 +129,22 @@ def set_rotary(model: torch.nn.Module, model_config: Any) -> None:
     ):
         return
     varies = length > fixed_up_to(config)
+    if not varies and _is_alike(stock, config, head_size, length):
+        return
     rows = 1 if varies else max(length, config.max_position_embeddings)
     rotary = TableRotary(config, head_size, getattr(stock, "is_neox_style", True), rows)
-    if not varies and _is_alike(stock, rotary, length):
-        return
     for owner in owners:
         owner.rotary_emb = rotary
     if varies:
         model.register_forward_pre_hook(rotary.follow_lengths, with_kwargs=True)
 
 
-def _is_alike(stock: Any, ours: TableRotary, length: int) -> bool:
+def _is_alike(stock: Any, config: Any, head_size: int, length: int) -> bool:
     """Whether vLLM's YaRN differs only in rounding. It then stays, so that no token changes."""
-    if type(stock) is not YaRNScalingRotaryEmbedding or stock.head_size != ours.head_size:
+    if type(stock) is not YaRNScalingRotaryEmbedding or stock.head_size != head_size:
         return False
-    if stock.rotary_dim != ours.rotary_dim or len(stock.cos_sin_cache) < length:
+    frequencies, scale = _frequencies(config, stock.cos_sin_cache.device, 1)
+    if stock.rotary_dim != 2 * len(frequencies) or len(stock.cos_sin_cache) < length:
         return False
-    frequencies, scale = _frequencies(ours.config, stock.cos_sin_cache.device, 1)
     theirs = stock._compute_inv_freq(stock.scaling_factor)
     return math.isclose(scale, stock.mscale) and torch.allclose(theirs, frequencies, atol=0)
