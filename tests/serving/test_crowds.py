@@ -189,6 +189,27 @@ def overtakes_a_slow_guide(models):
             engine.step()
 
 
+def compiled_by_a_first_mask(models):
+    """How often numba compiles within the time that a grammar has for its first token."""
+    import cloudpickle
+    from numba.core.event import install_recorder
+    from transformers import AutoTokenizer
+
+    from vllm_hijack.serving import drift, masks
+
+    drift.prepare("outlines")
+    from vllm.model_executor.guided_decoding.outlines_logits_processors import CFGLogitsProcessor
+
+    tokenizer = AutoTokenizer.from_pretrained(models["text"])
+    pickled = cloudpickle.dumps(CFGLogitsProcessor('start: "y" | "z"', tokenizer))
+    masks.KEPT[0] = masks.Compiled("guided_grammar", "outlines", True, pickled)
+    with install_recorder("numba:compile") as loading:
+        masks._load(0)
+    with install_recorder("numba:compile") as following:
+        masks._mask(0, (), len(tokenizer))
+    return len(loading.buffer), len(following.buffer)
+
+
 async def refuses_a_vast_reply(client):
     vast = {"prompt": [[5] * 380] * 150, "echo": True, "logprobs": 20, "max_tokens": 1}
     body = {**SMALL, **vast, "min_tokens": 2}  # which vLLM itself refuses, further on
@@ -304,7 +325,8 @@ def run_all(models):
     import vllm.entrypoints.openai.api_server  # noqa: F401
 
     gc.freeze()  # as `make_llm` does
-    found = {kind: attempt(compare, models, kind) for kind in QUICK}
+    found = {"first mask": attempt(compiled_by_a_first_mask, models)}
+    found.update({kind: attempt(compare, models, kind) for kind in QUICK})
     found["full"] = attempt(asyncio.run, shares_a_full_cache(models))
     found["no embedding"] = attempt(served(refuses_to_embed), models)
     found["embedding"] = attempt(asyncio.run, embeds_elsewhere(models))
@@ -324,6 +346,11 @@ def test_a_crowd_changes_no_answer_and_a_stream_adds_up(results, kind, mode):
 
 def test_light_and_heavy_prompts_do_not_preempt_each_other_for_ever(results):
     outcome(results[0]["full"])
+
+
+def test_a_grammars_time_limit_does_not_pay_for_compiling_outlines(results):
+    loading, following = outcome(results[0]["first mask"])
+    assert (loading > 0, following) == (True, 0)
 
 
 def test_a_model_that_generates_refuses_to_embed(results):

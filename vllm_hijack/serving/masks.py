@@ -5,6 +5,7 @@ A grammar compiles a regular expression at nearly every token, and loading a sch
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import weakref
 from collections.abc import Collection, Sequence
@@ -40,6 +41,14 @@ class Compiled:
         if self._unused is None:
             drift.prepare(self.backend, self.grammar)
             self._unused = cloudpickle.loads(self.pickled)
+
+    def compile_kernels(self) -> None:
+        """A grammar's first mask in a process would wait for numba to compile outlines' code."""
+        tokenizer = getattr(getattr(self._unused, "_guide", None), "tokenizer", None)
+        if tokenizer is not None and "kernels" not in KEPT:  # only a grammar keeps its tokenizer
+            from outlines.fsm.guide import create_states_mapping
+
+            KEPT["kernels"] = inspect.unwrap(create_states_mapping)(".", tokenizer)  # uncached
 
     def __call__(self, output: Sequence[int], logits: Any) -> Any:
         """A processor must have seen every shorter output, and a grammar's no other."""
@@ -99,11 +108,12 @@ def _forget(helper: Helper, key: int) -> None:
 
 
 def _load(key: int) -> None:
-    """Loading imports much, and takes no longer than the compiling that was allowed."""
+    """What is not the request's doing, or takes no longer than the compiling that was allowed."""
     import torch
 
     torch.set_num_threads(1)
     KEPT[key].warm_up()
+    KEPT[key].compile_kernels()
 
 
 def _mask(key: int, tokens: Tokens, width: int) -> bytes:
