@@ -29,7 +29,7 @@ def add_pack(site, name, source):
 def add_fork(site, edits=()):
     """Copy the real vLLM's source, and make each edit `(file, old, new)`."""
     real = Path(find_spec("vllm").origin).parent
-    shutil.copytree(real, site / "vllm", ignore=shutil.ignore_patterns("*.so", "__pycache__"))
+    shutil.copytree(real, site / "vllm", ignore=shutil.ignore_patterns("*.so"))
     for file, old, new in edits:
         path = site / "vllm" / file
         assert old in path.read_text()
