@@ -81,8 +81,12 @@ SPECULATING = ("speculation", "draft")
 UNJUDGED = ("seeded", "forks", "8-bit cache", *SPECULATING)
 
 
-#: CI runs these too: YaRN while the default dtype has 16 bits, and a repair that may be needless.
-PITFALLS = (("qwen2-yarn", "flash-attn", "captured"), ("olmoe", "flash-attn", "eager"))
+#: CI runs these too.
+PITFALLS = (
+    ("qwen2-yarn", "flash-attn", "captured"),  # while the default dtype has 16 bits
+    ("olmoe", "flash-attn", "eager"),  # a repair that may be needless
+    ("qwen2", "flash-attn", "multi-step"),  # one round alone, where Llama's count is of three
+)
 
 
 def _is_run(model, backend, feature):

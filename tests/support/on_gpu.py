@@ -101,7 +101,8 @@ def decode_cost(engine, sequences, steps, settings=None, lora=None):
     params = sampling(**{"max_tokens": 50, "logprobs": None, **(settings or {})})
     for index, prompt in enumerate(prompts_of(*[5] * sequences)):
         engine.add_request(f"c{index}", {"prompt_token_ids": prompt}, params, lora_request=lora)
-    engine.step()
+    while engine.scheduler[0].waiting:  # an earlier round of multi-step may have steps left
+        engine.step()
     engine.step()
     cost = cost_of(lambda: [engine.step() for _ in range(steps)])
     engine.abort_request([f"c{index}" for index in range(sequences)])
