@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 
-from vllm_hijack.compat import dependencies, engines, release
+from vllm_hijack.compat import dependencies, engines, gpus, release
 from vllm_hijack.core import detect, vendor
 from vllm_hijack.core.capability import Capability
 from vllm_hijack.core.errors import HijackError, PatchError, UnsupportedError
@@ -52,7 +52,7 @@ def select_profile(settings: Settings, packs: Packs) -> tuple[Profile, str]:
         return Profile.from_dict(settings.handed_over), "handed over by the driver"
     if settings.profile == "auto":
         profiles = [load_profile(name, packs) for name in packs.profiles]
-        return detect.choose(profiles, release.label())
+        return detect.choose(profiles, release.label(), why_no_kernels=gpus.why_no_kernels)
     return load_profile(settings.profile, packs), "chosen by name"
 
 
@@ -189,6 +189,8 @@ def _plan(settings: Settings) -> Plan:
         raise UnsupportedError(f"{unfit.problem}. Run: {unfit.mend}")
     if plan.problems:
         raise PatchError("\n".join(plan.problems))
+    if settings.profile == "auto" and plan.profile.detect.unless_vllm_runs:
+        logger.warning("auto chose the profile %s: %s.", plan.profile.name, gpus.why_no_kernels())
     if plan.left_to_vendor:
         logger.warning("The device is left to its vendor's code: %s", plan.left_to_vendor)
     for decision in plan.decisions:

@@ -41,6 +41,23 @@ def cpu_backend(original: Any, *args: Any, **kwargs: Any) -> type:
 
 
 @around(
+    "attention.triton_backend",
+    _TARGET,
+    expect=_SIGNATURES,
+    needs=Capability.TRITON_KERNELS,
+    requires="attention.backend",
+    outside="attention.cpu_backend",
+    supersedes="attention.cpu_backend",
+)
+def triton_backend(original: Any, *args: Any, **kwargs: Any) -> type:
+    """Attend with the Triton kernels, which need nothing of the host within a step."""
+    from vllm_hijack.runtime.triton.attention import TritonBackend
+
+    chosen = original(*args, **kwargs)
+    return TritonBackend if issubclass(TritonBackend, chosen) else chosen
+
+
+@around(
     "attention.static_backend",
     _TARGET,
     how="replace",

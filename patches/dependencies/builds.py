@@ -4,18 +4,36 @@ from __future__ import annotations
 
 import importlib
 import sys
+from types import ModuleType
 from typing import Any
 
 from vllm_hijack import Capability, around, patch
+from vllm_hijack.compat import dependencies
+
+_HAS_TRITON = "vllm.triton_utils.importing.HAS_TRITON"
+_WITHOUT_CACHES: dict[str, dict[str, Any]] = {
+    "custom_cache_manager": {"maybe_set_triton_cache_manager": lambda: None},
+    "libentry": {"libentry": lambda: lambda kernel: kernel},
+}
 
 
-@patch("dependencies.old_triton", "vllm.triton_utils.importing.HAS_TRITON", how="decorate")
+@patch("dependencies.old_triton", _HAS_TRITON, how="decorate", outside="dependencies.new_triton")
 def old_triton(original: bool) -> bool:
     """Go without a triton that vLLM can't import, such as the 2.1.0 that Neuron's torch brings."""
     try:
         return original and bool(importlib.import_module("vllm.triton_utils.custom_cache_manager"))
     except ImportError:
         return False
+
+
+@patch("dependencies.new_triton", _HAS_TRITON, how="decorate")
+def new_triton(original: bool) -> bool:
+    """Go without vLLM's two caches for Triton's launches, which don't fit a Triton after 3.1."""
+    if original and dependencies.is_at("triton", ">=3.2"):
+        for name, members in _WITHOUT_CACHES.items():
+            module = sys.modules[f"vllm.triton_utils.{name}"] = ModuleType(name)
+            vars(module).update(members)
+    return original
 
 
 @around(

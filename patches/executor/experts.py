@@ -1,7 +1,8 @@
-"""PyTorch ops in place of vLLM's kernels for mixtures of experts."""
+"""Our own ops in place of vLLM's kernels for mixtures of experts."""
 
 from __future__ import annotations
 
+import pkgutil
 from functools import partial
 from typing import Any
 
@@ -14,8 +15,10 @@ _MODULE = "vllm.model_executor.layers.fused_moe.fused_moe"
 def _op(name: str) -> Any:
     from vllm_hijack.ops import moe
 
-    static = layer.active_profile().supports(Capability.STATIC_SHAPES)
-    return getattr(moe, f"{name}_statically" if static else name)
+    has = layer.active_profile().supports
+    if name == "mix" and has(Capability.TRITON_KERNELS):
+        return pkgutil.resolve_name("vllm_hijack.ops.triton.grouped:mix")
+    return getattr(moe, f"{name}_statically" if has(Capability.STATIC_SHAPES) else name)
 
 
 @_kernel("executor.expert_routing", f"{_MODULE}.fused_topk", expect="3a562edd2ad3")
@@ -31,7 +34,7 @@ def expert_routing(original: Any) -> Any:
 
 @_kernel("executor.experts", f"{_MODULE}.fused_experts", expect=("07129f814a1c", "c56035794e8b"))
 def experts(original: Any) -> Any:
-    """Run unquantised experts with PyTorch ops. vLLM's kernel is Triton's."""
+    """Run unquantised experts with PyTorch ops or our Triton kernel. vLLM's needs compiled ones."""
     mix = _op("mix")
 
     def fused_experts(

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import pkgutil
 from typing import Any
 
-from vllm_hijack import Capability, around, patch
+from vllm_hijack import Capability, around, layer, patch
 from vllm_hijack.compat.targets import block_manager
 from vllm_hijack.core.errors import UnsupportedError
 
@@ -18,10 +19,12 @@ from vllm_hijack.core.errors import UnsupportedError
     required=True,
 )
 def lora_kernels(original: Any) -> type:
-    """Apply adapters with PyTorch ops. vLLM's are Triton kernels."""
-    from vllm_hijack.runtime.lora import PortableLora
+    """Apply adapters with PyTorch ops, or with a Triton kernel that takes any dtype and release."""
+    on_triton = layer.active_profile().supports(Capability.TRITON_KERNELS)
+    name = "triton.lora:TritonLora" if on_triton else "lora:PortableLora"
+    kernels: Any = pkgutil.resolve_name(f"vllm_hijack.runtime.{name}")
 
-    class PunicaWrapper(PortableLora, original):
+    class PunicaWrapper(kernels, original):
         pass
 
     return PunicaWrapper

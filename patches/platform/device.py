@@ -41,8 +41,8 @@ def current(original: Any) -> Any:
     required=True,
 )
 def pin_memory(original: Any) -> bool:
-    """Leave host memory unpinned: pinning it needs an NVIDIA driver."""
-    return False
+    """Leave host memory unpinned where there is no GPU, since pinning it needs a GPU's driver."""
+    return layer.active_profile().supports(Capability.CUDA_RUNTIME) and original()
 
 
 @around(

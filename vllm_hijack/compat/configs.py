@@ -7,7 +7,10 @@ from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any, Callable
 
+from vllm_hijack.compat import gpus
+from vllm_hijack.core.capability import Capability
 from vllm_hijack.core.facts import facts_of
+from vllm_hijack.core.profile import Profile
 
 _PARTS = ("model_config", "cache_config", "parallel_config", "scheduler_config", "device_config")
 
@@ -105,10 +108,12 @@ def keeps_windows_in_a_ring(arguments: Any) -> bool:
     return not newer and find_spec("vllm.core.block_manager_v1") is not None
 
 
-def lacks_bfloat16() -> bool:
-    """Whether vLLM's worker would refuse that dtype, as it does on a T4 or a V100."""
+def lacks_bfloat16(profile: Profile) -> bool:
+    """Whether the worker would refuse that dtype, as it does on a T4 or a V100."""
     from vllm.platforms import current_platform
 
+    if profile.supports(Capability.CUDA_RUNTIME):  # vLLM is told of no GPU there
+        return any(own < (8, 0) for own in gpus.capabilities())
     return current_platform.is_cuda() and not current_platform.has_device_capability(80)
 
 

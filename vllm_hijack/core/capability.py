@@ -20,6 +20,8 @@ class Capability:
     PACKED_QK_ROTARY: ClassVar[Capability]
     WIDENED_LINEAR: ClassVar[Capability]
     CPU_KERNELS: ClassVar[Capability]
+    TRITON_KERNELS: ClassVar[Capability]
+    CUDA_RUNTIME: ClassVar[Capability]
     GPU_ATTENTION: ClassVar[Capability]
     STATIC_SHAPES: ClassVar[Capability]
     NEURON_EXECUTOR: ClassVar[Capability]
@@ -52,6 +54,8 @@ BUILT_IN = (
     Capability("packed_qk_rotary", "One in-place rotary call over query and key"),
     Capability("widened_linear", "16-bit weights multiplied in float32, where that is faster"),
     Capability("cpu_kernels", "The native kernels for x86-64, where they were built"),
+    Capability("triton_kernels", "The Triton kernels, compiled for a GPU or else interpreted"),
+    Capability("cuda_runtime", "Graphs and memory profiling by torch.cuda, without vLLM's kernels"),
     Capability("gpu_attention", "Windows, soft caps and sinks by layer, on vLLM's GPU backends"),
     Capability("static_shapes", "The model on torch-xla, in graphs of fixed shapes"),
     Capability("neuron_executor", "Llama and Mistral on transformers-neuronx, repaired"),

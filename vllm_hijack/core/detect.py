@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Callable
 
 from vllm_hijack.core.errors import ProfileError
 from vllm_hijack.core.profile import Detect, Profile
@@ -77,14 +78,26 @@ def _text(path: Path) -> str:
         return ""
 
 
-def choose(profiles: Iterable[Profile], label: str, root: Path = Path("/")) -> tuple[Profile, str]:
-    """What `auto` means here: the present profile of highest priority, and why."""
+def choose(
+    profiles: Iterable[Profile],
+    label: str,
+    root: Path = Path("/"),
+    why_no_kernels: Callable[[], str | None] = lambda: None,
+) -> tuple[Profile, str]:
+    """What `auto` means here: the present profile of highest priority, and why.
+
+    `why_no_kernels` says why vLLM's compiled kernels don't run on the GPU. It may take seconds.
+    """
     ranked = [(-p.detect.priority, p.name, p) for p in profiles if p.detect.priority is not None]
     passed_over: list[str] = []
     for _, name, profile in sorted(ranked, key=lambda entry: entry[:2]):
         presence = look_for(profile, label, root)
-        if presence.present:
+        if profile.detect.unless_vllm_runs:
+            if presence.present and (why := why_no_kernels()):
+                return profile, f"detected: {presence.why}, but {why}"
+        elif presence.present:
             others = f"; no sign of {', '.join(passed_over)}" if passed_over else ""
             return profile, f"detected: {presence.why}{others}"
-        passed_over.append(name)
+        else:
+            passed_over.append(name)
     raise ProfileError("No profile fits this machine. Name one in VLLM_HIJACK_PROFILE.")

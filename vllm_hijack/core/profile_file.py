@@ -71,6 +71,7 @@ _SCHEMA: dict[str, Any] = {
         "modules": [_PACKAGE],
         "builds": [_WORD],
         "unless_builds": [_WORD],
+        "unless_vllm_runs": _FLAG,
         "identity": [
             _Value(
                 'a table such as { folder = "/sys/bus/pci/devices/*", vendor = "0x1d0f" }',
@@ -97,6 +98,12 @@ _SCHEMA: dict[str, Any] = {
         ),
     },
 }
+_ON_PORTABLE_RUNTIME = (
+    Capability.STATIC_SHAPES,
+    Capability.NEURON_EXECUTOR,
+    Capability.TRITON_KERNELS,
+    Capability.CUDA_RUNTIME,
+)
 
 
 def is_path(choice: str) -> bool:
@@ -212,7 +219,7 @@ def _check_whole(profile: Profile, file: TomlFile) -> None:
             ["capabilities", "portable_runtime"],
             'portable_runtime needs a torch device. Add [device] with type = "cpu" or another.',
         )
-    for capability in (Capability.STATIC_SHAPES, Capability.NEURON_EXECUTOR):
+    for capability in _ON_PORTABLE_RUNTIME:
         if profile.supports(capability) and not profile.supports(Capability.PORTABLE_RUNTIME):
             raise file.error(
                 ["capabilities", capability.name],

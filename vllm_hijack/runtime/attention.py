@@ -83,6 +83,17 @@ class PortableMetadata(AttentionMetadata):
         return [Span(count, own) for count, own in zip(queries, slots)]
 
 
+def slots_for(
+    tables: list[list[int]], seq_lens: list[int], query_lens: list[int], size: int
+) -> list[int]:
+    """The cache's row for each of a step's tokens, with blocks of `size`."""
+    return [
+        table[position // size] * size + position % size
+        for table, length, queries in zip(tables, seq_lens, query_lens)
+        for position in range(length - queries, length)
+    ]
+
+
 class PortableMetadataBuilder(AttentionMetadataBuilder):
     """vLLM's common builder won't do: on a prefix hit its table holds only the cached blocks."""
 
@@ -99,23 +110,26 @@ class PortableMetadataBuilder(AttentionMetadataBuilder):
             for seq_id in group.seq_ids
             if group.block_tables and group.block_tables[seq_id] is not None
         ]
-        slots = [
-            table[position // size] * size + position % size
-            for table, length, queries in zip(tables, seq_lens, query_lens)
-            for position in range(length - queries, length)
-        ]
         prefills = [group.query_lens[0] for group in groups if group.is_prompt]
         return self._inputs.attn_backend.make_metadata(
             num_prefills=len(prefills),
             num_prefill_tokens=sum(prefills),
             num_decode_tokens=sum(query_lens) - sum(prefills),
-            slot_mapping=torch.tensor(slots, dtype=torch.long, device=self._inputs.runner.device),
             query_lens=query_lens,
             seq_lens=seq_lens,
             block_tables=tables,
             block_size=size,
             multi_modal_placeholder_index_maps=placeholder_maps(groups),
+            **self.tensors(tables, seq_lens, query_lens, cuda_graph_pad_size),
         )
+
+    def tensors(
+        self, tables: list[list[int]], seq_lens: list[int], query_lens: list[int], padding: int
+    ) -> dict[str, Any]:
+        """The fields for the device. `padding` fills a graph's batch, and is -1 with no graph."""
+        slots = slots_for(tables, seq_lens, query_lens, self._inputs.block_size)
+        device = self._inputs.runner.device
+        return {"slot_mapping": torch.tensor(slots, dtype=torch.long, device=device)}
 
 
 class PortableAttention(AttentionImpl):

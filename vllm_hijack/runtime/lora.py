@@ -14,15 +14,17 @@ class PortableLora:
 
     token_lora_indices: torch.Tensor
     sampler_indices: torch.Tensor
+    _group_rows: Any = staticmethod(group_rows)
+    _add_products_: Any = staticmethod(add_products_)
 
     def update_metadata(self, *args: Any, **kwargs: Any) -> None:
         super().update_metadata(*args, **kwargs)  # type: ignore[misc]
-        self._tokens = group_rows(self.token_lora_indices)
+        self._tokens = self._group_rows(self.token_lora_indices)
 
     def add_shrink(
         self, y: torch.Tensor, x: torch.Tensor, w_t_all: torch.Tensor, scale: float
     ) -> None:
-        add_products_(y, x, w_t_all[:, 0], self._tokens, scale)
+        self._add_products_(y, x, w_t_all[:, 0], self._tokens, scale)
 
     def add_expand(
         self, y: torch.Tensor, x: torch.Tensor, w_t_all: torch.Tensor, add_input: bool = True
@@ -41,7 +43,7 @@ class PortableLora:
         part = y.narrow(1, y_offset, y_slice_size)
         if not add_input:
             part.zero_()
-        add_products_(part, x, w_t_all[:, 0], self._tokens)
+        self._add_products_(part, x, w_t_all[:, 0], self._tokens)
 
     def add_lora_logits(
         self,
@@ -51,8 +53,8 @@ class PortableLora:
         wb_t_all: torch.Tensor,
         scale: float,
     ) -> None:
-        rows = group_rows(self.sampler_indices)
+        rows = self._group_rows(self.sampler_indices)
         low = x.new_zeros(len(x), wa_t_all.shape[-2], dtype=torch.float32)
-        add_products_(low, x, wa_t_all[:, 0], rows, scale)
+        self._add_products_(low, x, wa_t_all[:, 0], rows, scale)
         width = min(y.shape[-1], wb_t_all.shape[-2])  # each is padded in its own way
-        add_products_(y[:, :width], low, wb_t_all[:, 0, :width], rows)
+        self._add_products_(y[:, :width], low, wb_t_all[:, 0, :width], rows)

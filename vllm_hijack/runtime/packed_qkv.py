@@ -48,6 +48,13 @@ def split_and_rotate(
     return q, k, v
 
 
+def in_one_kernel(attention: Any, *arguments: Any) -> tuple[torch.Tensor, None, None] | None:
+    """What to give the layer, if its backend can also norm the heads and write to the cache."""
+    prepare = getattr(attention.impl, "prepare", None)
+    query = prepare and prepare(*arguments)
+    return None if query is None else (query, None, None)
+
+
 def packed_forward(stock: Callable[..., torch.Tensor], output: str) -> Callable[..., torch.Tensor]:
     """A forward for a Llama-shaped attention class whose output projection is called `output`."""
 
@@ -63,7 +70,9 @@ def packed_forward(stock: Callable[..., torch.Tensor], output: str) -> Callable[
         if not can_pack(rotary.__class__) or hidden_states.requires_grad:
             return stock(self, positions, hidden_states, kv_cache, attn_metadata)
         projected = self.qkv_proj(hidden_states)[0]
-        parts = split_and_rotate(projected, positions, rotary, self.q_size, self.kv_size)
+        parts = in_one_kernel(
+            self.attn, projected, positions, rotary, (), kv_cache, attn_metadata
+        ) or split_and_rotate(projected, positions, rotary, self.q_size, self.kv_size)
         return getattr(self, output)(self.attn(*parts, kv_cache, attn_metadata))[0]
 
     return forward

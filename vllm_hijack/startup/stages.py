@@ -107,7 +107,8 @@ def choose_dtype(original: Any, config: Any, dtype: Any) -> Any:
     if not (on("config.gemma3_dtype") and family.overflows_in_float16):
         return chosen
     if auto and str(chosen) != "torch.float32":
-        return original(config, "float32" if configs.lacks_bfloat16() else "bfloat16")
+        lacking = configs.lacks_bfloat16(active_profile())
+        return original(config, "float32" if lacking else "bfloat16")
     if str(chosen) == "torch.float16":
         raise UnsupportedError(
             f"The activations of {config.model_type} overflow in float16. Set dtype to bfloat16 or "

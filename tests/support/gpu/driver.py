@@ -42,7 +42,8 @@ class Generator(torch.Generator):
 
 def _properties(device=None):
     major, minor = capability()
-    return SimpleNamespace(name="Simulated GPU", major=major, minor=minor, total_memory=MEMORY)
+    sizes = {"total_memory": MEMORY, "multi_processor_count": 4}
+    return SimpleNamespace(name="Simulated GPU", major=major, minor=minor, **sizes)
 
 
 def _set_device(device):

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
 
 from vllm_hijack.core.errors import UnsupportedError
-from vllm_hijack.models.backend import own_cache, packed
+from vllm_hijack.models.backend import experts, own_cache, packed
 from vllm_hijack.models.backend.build import build_empty, call, logits_of
 from vllm_hijack.models.backend.layers import NotPaged, Recorder, local_keys, record_packed
 from vllm_hijack.models.backend.plan import Plan
@@ -70,6 +71,8 @@ def _paged(hf_class: type, hf_config: Any, length: int) -> Plan:
             )
 
         stand_in.waits.clear()
+        for module in experts.fused_in(model):  # the kernel that takes their place never waits
+            module.forward = partial(stand_in.unnoted, module.forward)
         with Transfers(stand_in.waits):
             last = record_packed(model, tokens[-1:], positions[-1:])
         waits = ", ".join(dict.fromkeys(stand_in.waits))

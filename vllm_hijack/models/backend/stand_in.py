@@ -55,6 +55,13 @@ class StandIn(TorchDispatchMode):
 
         fill(model, view)
 
+    def unnoted(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        """Call a function whose waits don't count."""
+        before = len(self.waits)
+        result = function(*args, **kwargs)
+        del self.waits[before:]
+        return result
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op in (_aten.mm.default, _aten.bmm.default, _aten.addmm.default):
             *bias, rows, weight = args

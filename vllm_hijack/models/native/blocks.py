@@ -14,7 +14,7 @@ from vllm_hijack.models.native import NORMS
 from vllm_hijack.models.native.spec import LayerSpec, Spec, head_size
 from vllm_hijack.runtime.cpu import fusion
 from vllm_hijack.runtime.gpu.layers import set_window
-from vllm_hijack.runtime.packed_qkv import can_pack, split_and_rotate
+from vllm_hijack.runtime.packed_qkv import can_pack, in_one_kernel, split_and_rotate
 
 from vllm.attention import Attention
 from vllm.model_executor.layers.linear import (
@@ -100,9 +100,14 @@ class SelfAttention(nn.Module):
         self, positions: torch.Tensor, x: torch.Tensor, kv_cache: Any, attn_metadata: Any
     ) -> torch.Tensor:
         qkv, rotary = self.qkv_proj(x)[0], self.rotary_emb
+        packs = self.packed and can_pack(rotary.__class__) and not qkv.requires_grad
+        if packs and not (self.norms_last or self.over_all_heads):
+            norms, step = (self.q_norm, self.k_norm) if self.norms_first else (), attn_metadata
+            if parts := in_one_kernel(self.attn, qkv, positions, rotary, norms, kv_cache, step):
+                return self.o_proj(self.attn(*parts, kv_cache, step))[0]
         q, k, v = qkv.split_with_sizes((self.q_size, self.kv_size, self.kv_size), -1)
         normed = self._normed(q, k) if self.norms_first else None
-        if self.packed and can_pack(rotary.__class__) and not qkv.requires_grad:
+        if packs:
             for view, part in zip((q, k), normed or ()):
                 view.copy_(part)
             q, k, v = split_and_rotate(qkv, positions, rotary, self.q_size, self.kv_size)

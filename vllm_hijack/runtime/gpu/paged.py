@@ -9,27 +9,20 @@ from typing import Any
 
 import torch
 
-from vllm_hijack.core.errors import UnsupportedError
-from vllm_hijack.ops.triton_attention import Cache, Prompts, attend
+from vllm_hijack.ops.triton.attention import Cache, Prompts, attend
 
 from vllm.attention import AttentionType
 from vllm.attention.ops.paged_attn import PagedAttention
-from vllm.platforms import current_platform
 
 
 class TritonAttention:
     def __init__(self, stock: Any, soft_cap: float | None = None) -> None:
-        if stock.alibi_slopes is not None:
-            raise UnsupportedError(
-                "On xformers, a layer with ALiBi can't have a window, a soft cap or sinks. Use a "
-                "GPU and a dtype for which vLLM takes FlashAttention."
-            )
         self.num_heads, self.num_kv_heads = stock.num_heads, stock.num_kv_heads
         self.head_size, self.scale, self.soft_cap = stock.head_size, stock.scale, soft_cap
         self.kv_cache_dtype = stock.kv_cache_dtype
         self.sliding_window: int | None = stock.sliding_window
         self.sinks: torch.Tensor | None = None
-        self._widen = not current_platform.has_device_capability(75)
+        self.alibi_slopes = stock.alibi_slopes
         # Triton converts 8-bit floats only from Ada on, so the kernel looks each byte up.
         self._bytes = None
         if self.kv_cache_dtype != "auto":
@@ -62,11 +55,11 @@ class TritonAttention:
             cache = None
             if cached and step.block_tables.numel():
                 cache = Cache(keys, values, step.block_tables, self._bytes, k_scale, v_scale)
-            formula = self.scale, self.sliding_window, self.soft_cap, self.sinks, self._widen
+            formula = self.scale, self.sliding_window, self.alibi_slopes, self.soft_cap, self.sinks
             attend(output[rows], query[rows], step.seq_lens_tensor, cache, prompts, *formula)
 
         if step := attn_metadata.prefill_metadata:
-            run(slice(count), step, Prompts(key, value, step.query_start_loc, step.max_query_len))
+            run(slice(count), step, Prompts(step.query_start_loc, step.max_query_len, key, value))
         if step := attn_metadata.decode_metadata:
             run(slice(count, None), step)
         return output.flatten(1)

@@ -1,0 +1,1 @@
+"""vLLM's interfaces, over the kernels in `ops.triton`."""

@@ -1,0 +1,50 @@
+"""Methods for vLLM's small layers. Each takes the `stock` one, which runs what a kernel can't."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+from torch import Tensor
+
+from vllm_hijack.ops.triton import rowwise
+from vllm_hijack.ops.triton.rowwise import Norm
+
+Method = Callable[..., Any]
+
+
+def _is_plain(norm: Any) -> bool:
+    return norm.weight.dim() == 1 and not vars(norm).get("variance_size_override")
+
+
+def norm_of(module: Any) -> Norm | None:
+    """None for any class but vLLM's own two, since another may have its own formula."""
+    from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
+
+    offset = {RMSNorm: 0, GemmaRMSNorm: 1}.get(type(module))
+    if offset is None or not _is_plain(module):
+        return None
+    return Norm(module.weight, module.variance_epsilon, offset)
+
+
+def _normalise(norm: Norm, x: Tensor, residual: Tensor | None) -> Any:
+    both = rowwise.rms_norm(norm, x, residual)
+    return both[0] if residual is None else both
+
+
+def rms_norm(stock: Method) -> Method:
+    def forward(self: Any, x: Tensor, residual: Tensor | None = None) -> Any:
+        if _is_plain(self):
+            return _normalise(Norm(self.weight, self.variance_epsilon), x, residual)
+        return stock(self, x, residual)
+
+    return forward
+
+
+def gemma_norm(weight: Tensor, variance_epsilon: float, x: Tensor, residual: Any) -> Any:
+    return _normalise(Norm(weight, variance_epsilon, offset=1), x, residual)
+
+
+def gate(self: Any, x: Tensor) -> Tensor:
+    """For `SiluAndMul` and `GeluAndMul`."""
+    names = {None: "silu", "none": "gelu", "tanh": "gelu_tanh"}
+    return rowwise.gate(x, names[vars(self).get("approximate")])
