@@ -1,4 +1,4 @@
-"""Compiled code that vLLM imports wherever it is installed, though the device has no use for it."""
+"""What vLLM imports wherever it is installed, and another torch or Triton lacks or can't load."""
 
 from __future__ import annotations
 
@@ -54,4 +54,21 @@ def other_torch(original: Any, name: str) -> Any:
             importlib.import_module("vllm._core_C")
         except ImportError:
             sys.modules["vllm._core_C"] = None  # type: ignore[assignment]
+    return original(name)
+
+
+@around(
+    "dependencies.no_torchscript",
+    "vllm.logger.init_logger",
+    how="decorate",
+    needs=Capability.PORTABLE_RUNTIME,
+    outside=("dependencies.other_torch", "platform.quiet_start"),
+)
+def no_torchscript(original: Any, name: str) -> Any:
+    """Run as plain Python the functions that vLLM scripts, on a torch that has no TorchScript.
+
+    It scripts them as it is imported, and asks for loggers before that.
+    """
+    if (jit := sys.modules.get("torch.jit")) and not hasattr(jit, "script"):
+        vars(jit)["script"] = lambda function: function
     return original(name)

@@ -19,8 +19,17 @@ def on_gpu(profile="cuda", card=H100, **more):
     return {"SIMULATED_GPU": card, "VLLM_HIJACK_PROFILE": profile, **more}
 
 
+def on_bare_gpu(profile="triton", card=H100, **more):
+    """As `on_gpu`, where none of vLLM's compiled code loads."""
+    return on_gpu(profile, card, SIMULATED_GPU_BARE="1", **more)
+
+
 def capability():
     return tuple(map(int, os.environ["SIMULATED_GPU"].split(".")))
+
+
+def has_vllms_kernels():
+    return not os.environ.get("SIMULATED_GPU_BARE")
 
 
 def module(name, **members):
@@ -43,16 +52,19 @@ def install():
         nvmlDeviceGetCudaComputeCapability=lambda handle: capability(),
         nvmlDeviceGetName=lambda handle: "Simulated GPU",
     )
-    module("vllm._C")
-    module("vllm._moe_C")
-    module("vllm.vllm_flash_attn.vllm_flash_attn_c")
+    for name in ("_C", "_moe_C", "vllm_flash_attn.vllm_flash_attn_c"):
+        module(f"vllm.{name}")
+        if not has_vllms_kernels():
+            sys.modules[f"vllm.{name}"] = None
     # A cache of compiled kernels, which can't wrap an interpreted one.
     module("vllm.triton_utils.libentry", libentry=lambda: lambda kernel: kernel)
 
     def load(*parts):
         return lambda _: [import_module(f"{__name__}.{part}") for part in parts]
 
-    after(load("driver", "kernels", "paged_attention", "flash_attention"), "torch")
+    after(load("driver"), "torch")
     after(load("triton_launches"), "triton.runtime.interpreter")
-    after(load("xformers_attention"), "xformers.ops")
-    after(load("nccl"), "vllm.distributed.device_communicators.pynccl_wrapper")
+    if has_vllms_kernels():
+        after(load("kernels", "paged_attention", "flash_attention"), "torch")
+        after(load("xformers_attention"), "xformers.ops")
+        after(load("nccl"), "vllm.distributed.device_communicators.pynccl_wrapper")

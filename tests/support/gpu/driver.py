@@ -7,10 +7,9 @@ from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
-from torch._streambase import _EventBase, _StreamBase
 from torch.utils import _device
 
-from support.gpu import capability, memory
+from support.gpu import capability, has_vllms_kernels, memory
 
 #: Weights take none of this, so it sizes only the KV cache.
 MEMORY = 64 << 20
@@ -19,6 +18,12 @@ _free = itertools.count(MEMORY, -16)  # vLLM insists that its profiling run take
 
 def nothing(*args, **kwargs):
     pass
+
+
+if torch.__version__ < "2.6":
+    from torch._streambase import _EventBase, _StreamBase
+else:
+    _StreamBase, _EventBase = torch.Stream, type("Event", (), {})
 
 
 class Stream(_StreamBase, _EventBase):
@@ -50,7 +55,15 @@ def _set_device(device):
     memory.State.index = torch.device(device).index or 0
 
 
+def _load_library(path, load=torch.ops.load_library):
+    if "/vllm/_C." not in path:
+        load(path)
+    elif not has_vllms_kernels():
+        raise OSError(f"{path}: undefined symbol")
+
+
 torch.Generator = Generator
+torch.ops.load_library = _load_library
 vars(torch.cuda).update(
     is_available=lambda: True,
     device_count=lambda: 2,
@@ -86,14 +99,14 @@ dist.new_group = lambda ranks=None, backend=None, **options: _new_group(
     ranks, backend="gloo", **options
 )
 
-_gather = dist.gather
+_gather, _all_gather = dist.gather, dist.all_gather
 
 
-def _gather_in_inference(tensor, gather_list=None, **options):
+def _gather_in_inference(tensor, gather_list=None, *args, **options):
     """gloo fills the list on a thread of its own, which may not write to an inference tensor."""
     with torch.inference_mode(False):
         parts = gather_list and [torch.empty_like(tensor) for _ in gather_list]
-    _gather(tensor, parts, **options)
+    _gather(tensor, parts, *args, **options)
     for own, part in zip(gather_list or (), parts or ()):
         own.copy_(part)
 
@@ -107,7 +120,7 @@ def _all_gather_into(output, tensor, **options):
     def gather(output, tensor):
         with torch.inference_mode(False):
             parts = [torch.empty_like(tensor) for _ in range(output.numel() // tensor.numel())]
-        dist.all_gather(parts, tensor, **options)
+        _all_gather(parts, tensor, **options)
         output.copy_(torch.stack(parts).view(output.shape))
 
     with torch._C.DisableTorchFunction():
@@ -116,6 +129,21 @@ def _all_gather_into(output, tensor, **options):
 
 
 dist.all_gather_into_tensor = _all_gather_into
+
+
+def _in_graphs(collective):
+    """A graph can hold NCCL's collectives."""
+
+    def launch(*args, **options):
+        with torch._C.DisableTorchFunction():
+            collective(*args, **options)
+            if memory.State.tape is not None:
+                memory.launch(collective, args, options)
+
+    return launch
+
+
+dist.all_reduce, dist.all_gather = _in_graphs(dist.all_reduce), _in_graphs(dist.all_gather)
 
 _default_device = _device.DeviceContext.__torch_function__
 

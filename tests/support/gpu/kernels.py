@@ -11,7 +11,8 @@ import torch
 from torch.nn import functional
 
 from support import awq
-from support.gpu import memory
+from support.gpu import capability, memory
+from support.gpu.memory import check, within
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _EIGHT_BITS = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn}
@@ -25,6 +26,7 @@ def kernel(space, name=None, on_host=()):
         names = list(inspect.signature(function).parameters)
 
         def op(*args):
+            check(capability() <= (9, 0), "no kernel image is available")
             for own, value in zip(names, args):
                 tensors = memory.tensors_in(value)
                 check(own in on_host or all(map(memory.on_device, tensors)), f"{own} is not on GPU")
@@ -39,19 +41,9 @@ def kernel(space, name=None, on_host=()):
     return register
 
 
-def check(holds, message):
-    if not holds:
-        raise RuntimeError(f"CUDA error: {message}")
-
-
 def typed(dtype, *tensors):
     for tensor in tensors:
         check(tensor.dtype == dtype, f"expected scalar type {dtype} but found {tensor.dtype}")
-
-
-def within(indices, size):
-    check(not indices.numel() or 0 <= indices.min() <= indices.max() < size, "an illegal address")
-    return indices.long()
 
 
 def rows(tensor, width=None, stride=None):

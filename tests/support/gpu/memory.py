@@ -68,6 +68,16 @@ def tensors_in(thing):
     return []
 
 
+def check(holds, message):
+    if not holds:
+        raise RuntimeError(f"CUDA error: {message}")
+
+
+def within(indices, size):
+    check(not indices.numel() or 0 <= indices.min() <= indices.max() < size, "an illegal address")
+    return indices.long()
+
+
 def wait(why):
     """The host waits for the device, which hangs while the file `SIMULATED_GPU_HANG` exists."""
     _not_in_capture(why)

@@ -7,15 +7,16 @@ minutes. vLLM's checks before their launch are the real ones.
 import inspect
 import re
 import sys
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import torch
+import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
 from support.gpu import memory
-from support.gpu.kernels import check, within
+from support.gpu.memory import check, within
 
 _interpret, _builder = interpreter.GridExecutor.__call__, interpreter.InterpreterBuilder
 #: The first and the last address of each tensor of the launch that is running.
@@ -23,7 +24,7 @@ _BOUNDS = []
 
 
 def _launch(self, *args, **options):
-    given = {k: v for k, v in options.items() if k not in interpreter.RESERVED_KWS}
+    given = {k: v for k, v in options.items() if k in self.arg_names}
     given = inspect.getcallargs(self.fn, *args, **given)
     for name, value in given.items():
         if torch.is_tensor(value) and not memory.on_device(value):
@@ -37,7 +38,9 @@ def _launch(self, *args, **options):
 
 def _interpreted(executor, **given):
     """The interpreter computes in numpy, which has no bfloat16."""
-    widened = {}
+    from vllm_hijack.ops.triton.interpreter import with_scalars
+
+    interpreter._patch_lang_tensor, widened = with_scalars, {}
     for name, value in given.items():
         if torch.is_tensor(value) and value.dtype == torch.bfloat16:
             whole = value.new_empty(0).set_(value.untyped_storage())
@@ -86,6 +89,8 @@ def _lora(grid, input_ptr, lora_ptr, out_ptr, lora_indices, **options):
 
 
 interpreter.GridExecutor.__call__ = _launch
+if triton.__version__ < "3.1":  # this is a sixth of its time, and it never undoes it
+    interpreter._patch_lang = cache(interpreter._patch_lang)
 # Its copies to the host and back have nothing to do here.
 interpreter.GridExecutor._restore_args_dev = lambda *_: None
 _builder.create_masked_load = _checked(_builder.create_masked_load, 1)

@@ -5,6 +5,7 @@ from typing import NamedTuple, Optional
 import torch
 import triton
 import triton.language as tl
+from packaging.version import Version
 
 from vllm_hijack.ops.triton.launch import card_of, launch
 
@@ -13,6 +14,8 @@ _WIDEST = 256
 _MOST_SPLITS = 32
 #: No context is split into shorter runs, as far as the host knows its length.
 _KEYS_PER_SPLIT = 256
+#: An older Triton reports an error when it tries to load the next tile through a table.
+_PREFETCHES = Version(triton.__version__) >= Version("3.3")
 
 
 class Cache(NamedTuple):
@@ -69,6 +72,7 @@ def attend(
     row_bytes, parts = padded * (4 if card.widens else query.element_size()), -(-size // padded)
     roomy = plain and card.shared >= 160 << 10
     tile = min(max((16 << 10 if roomy else 8 << 10) // row_bytes, 16), 64)
+    prefetches = _PREFETCHES and plain and parts == 1 and 8 * tile * row_bytes <= card.shared
     rows = tile * (1 + roomy) if prompts else 16  # the least that a product takes
     tiles, splits = triton.cdiv(longest * heads // kv_heads, rows), 1
     if not prompts:  # a few long sequences would leave most of the GPU's cores idle
@@ -105,11 +109,11 @@ def attend(
         ROWS=rows,
         KEYS=tile,
         num_warps=8 if rows > 64 else 4,
-        num_stages=2 if plain and parts == 1 and tile * row_bytes * 8 <= card.shared else 1,
+        num_stages=2 if prefetches else 1,
     )
     if splits > 1:
-        grid = (tokens * heads, parts)
-        launch(_merge, grid, output, mixed, sums, splits, SIZE=size, PADDED=padded, MOST=_MOST_SPLITS)
+        sizes = {"SIZE": size, "PADDED": padded, "MOST": _MOST_SPLITS}
+        launch(_merge, (tokens * heads, parts), output, mixed, sums, splits, **sizes)
 
 
 # fmt: off

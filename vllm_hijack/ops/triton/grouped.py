@@ -84,7 +84,7 @@ def _multiply_(
         SHARES=shares is not None,
         WIDEN=card.widens,
         COUNT=count,
-        PADDED=triton.next_power_of_2(count),
+        PADDED=max(triton.next_power_of_2(count), 2),  # the interpreter of 3.0 fails on 1
         WIDTH=width,
         DEPTH=depth,
         ROWS=rows,

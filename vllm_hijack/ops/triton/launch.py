@@ -5,24 +5,23 @@ from typing import Any, NamedTuple
 
 import torch
 
-#: Elements in a tile of a kernel that only reads and writes rows.
-TILE = 4096
-
 
 class Card(NamedTuple):
     #: The most bytes of shared memory that a block may have.
-    shared: int = 64 << 10
-    cores: int = 4
+    shared: int
+    cores: int
     #: Multiply in float32. A V100 needs that: Triton aborts on some products for its tensor cores.
     widens: bool = False
+    #: Elements in a tile of a kernel that only reads and writes rows.
+    tile: int = 1024
 
 
 @cache
 def card_of(device: torch.device) -> Card:
     if device.type == "cpu":
-        return Card()
+        return Card(256 << 10, 4, tile=16 << 10)  # the interpreter's time goes by the tile
     own = torch.cuda.get_device_properties(device)
-    shared = getattr(own, "shared_memory_per_block_optin", Card().shared)  # not on every torch
+    shared = getattr(own, "shared_memory_per_block_optin", 64 << 10)  # not on every torch
     return Card(shared, own.multi_processor_count, (own.major, own.minor) < (7, 5))
 
 

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from vllm_hijack.ops.triton.launch import TILE, launch
+from vllm_hijack.ops.triton.launch import card_of, launch
 from vllm_hijack.ops.triton.rowwise import Norm
 
 
@@ -40,7 +40,7 @@ def prepare(
     # Not in place, since each element is read by two threads: its own, and its pair's.
     output = query.new_empty(query.shape) if heads else query
     padded = triton.next_power_of_2(size)
-    rows = max(TILE // 4 // padded, 1)
+    rows = max(card_of(query.device).tile // padded, 1)
     positions, cos_sin, neox_style = rotary or (slots, query, False)
     q_norm, k_norm = norms or [Norm(query, 0.0)] * 2
     launch(
@@ -83,7 +83,8 @@ def _turn(
             first, angle, pair = across % 2 == 0, across // 2, across ^ 1
         other = tl.load(heads + pair, mask=real & turns, other=0.0).to(tl.float32)
         if NORMS:
-            other *= factor * (tl.load(weight + pair, mask=turns, other=0.0).to(tl.float32) + OFFSET)
+            scale = tl.load(weight + pair, mask=turns, other=0.0).to(tl.float32) + OFFSET
+            other *= factor * scale
         angles = cos_sin + tl.load(positions, mask=real, other=0) * TURNED + angle
         cos = tl.load(angles, mask=real & turns, other=1.0).to(tl.float32)
         sin = tl.load(angles + TURNED // 2, mask=real & turns, other=0.0).to(tl.float32)
@@ -101,7 +102,7 @@ def _prepare(
     NEOX: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
     PADDED: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:
-    """A tile of heads. The first tiles are the key's, with their values, and the rest the query's."""
+    """A tile of heads. The first tiles are those of key and value, and the rest the query's."""
     tile, key_tiles = tl.program_id(0), (tokens * KV_HEADS + ROWS - 1) // ROWS
     down, across = tl.arange(0, ROWS).to(tl.int64)[:, None], tl.arange(0, PADDED)[None, :]
     if tile < key_tiles:

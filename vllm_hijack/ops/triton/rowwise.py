@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from vllm_hijack.ops.triton.launch import TILE, launch, rows_of
+from vllm_hijack.ops.triton.launch import card_of, launch, rows_of
 
 
 class Norm(NamedTuple):
@@ -24,7 +24,7 @@ def rms_norm(
     total = x if residual is None else x.new_empty(x.shape)
     own, other = (rows_of(each, width) for each in (x, x if residual is None else residual))
     padded = triton.next_power_of_2(width)
-    rows = max(TILE // padded, 1)
+    rows = max(card_of(x.device).tile // padded, 1)
     launch(
         *(_rms_norm, (triton.cdiv(len(own), rows),)),
         *(output, total, own, other, norm.weight, len(own), own.stride(0), other.stride(0)),
@@ -34,7 +34,7 @@ def rms_norm(
         WIDTH=width,
         PADDED=padded,
         ROWS=rows,
-        num_warps=8,
+        num_warps=8 if padded > 2048 else 4,
     )
     return output, total
 
@@ -43,8 +43,9 @@ def gate(x: torch.Tensor, activation: str) -> torch.Tensor:
     """`activation(first half) * second half`, for "silu", "gelu" or "gelu_tanh"."""
     own, width = rows_of(x, x.shape[-1]), x.shape[-1] // 2
     output = x.new_empty(*x.shape[:-1], width)
-    columns = min(triton.next_power_of_2(width), TILE // 4)
-    rows = TILE // 4 // columns
+    tile = card_of(x.device).tile
+    columns = min(triton.next_power_of_2(width), tile)
+    rows = tile // columns
     launch(
         *(_gate, (triton.cdiv(len(own), rows), triton.cdiv(width, columns))),
         *(output, own, len(own), own.stride(0)),

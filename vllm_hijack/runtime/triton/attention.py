@@ -28,7 +28,7 @@ class TritonAttention(PortableAttention):
     ) -> torch.Tensor | None:
         """Cache the key and value of a packed projection, and return its query, all ready.
 
-        `forward` then takes that query alone. None, with nothing done, if no kernel has the `norms`.
+        `forward` then takes that query alone. If the kernel doesn't fit, this gives None.
         """
         own: Any = tuple(map(norm_of, norms))
         if not all(own) or embedding.head_size != self.head_size:

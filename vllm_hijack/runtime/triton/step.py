@@ -46,7 +46,8 @@ class TritonMetadataBuilder(PortableMetadataBuilder):
         if not tables:  # vLLM is measuring memory, or the model gives embeddings
             ends = list(accumulate(-(-length // size) for length in lengths))
             tables, scratch = [list(range(*own)) for own in zip([0, *ends], ends)], ends[-1]
-        prompts = query_lens[: max((n for n, own in enumerate(query_lens, 1) if own > 1), default=0)]
+        last = max((place for place, own in enumerate(query_lens) if own > 1), default=-1)
+        prompts = query_lens[: last + 1]
 
         def upload(values: list[int], dtype: torch.dtype) -> torch.Tensor:
             return async_tensor_h2d(values, dtype, runner.device, runner.pin_memory)

@@ -15,19 +15,19 @@ from vllm_hijack.core.log import logger
 
 def check_device(device: torch.device, dtype: torch.dtype) -> None:
     """Compile and run one kernel, so that a GPU that Triton can't drive is refused now."""
-    from vllm_hijack.ops.triton import rowwise
-
     if dtype == torch.bfloat16 and configs.lacks_bfloat16(layer.active_profile()):
         raise UnsupportedError(
             "This GPU has no bfloat16, which needs compute capability 8.0. Set dtype to float16."
         )
     try:
+        from vllm_hijack.ops.triton import rowwise
+
         rowwise.gate(torch.ones(1, 2, dtype=dtype, device=device), "silu").item()
     except Exception as error:  # a compiler's or a driver's, which may be of any kind
         cause = (str(error).strip().splitlines() or [type(error).__name__])[-1][:200]
         raise UnsupportedError(
             f"{dependencies.named('triton')} can't run a kernel on {device}: {cause}. It needs a C "
-            "compiler, Python's headers, and a release of torch that knows this GPU."
+            "compiler and Python's headers, and must be 3.0 or later and know this GPU."
         ) from error
 
 

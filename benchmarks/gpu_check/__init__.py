@@ -1,0 +1,1 @@
+"""The check that `scripts/bundle` packs for a GPU host with no network."""
