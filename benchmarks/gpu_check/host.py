@@ -7,6 +7,7 @@ import platform
 import statistics
 import time
 from functools import partial
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,8 @@ from .plan import MODELS, TINY
 
 
 def machine() -> dict[str, Any]:
-    found = {name: version(name) for name in ("torch", "triton", "transformers", "numpy")}
+    found = {name: version(name) for name in ("torch", "transformers", "numpy")}
+    found["triton"] = import_module("triton").__version__  # its package has several names
     found["python"] = platform.python_version()
     if not torch.cuda.is_available():
         return {**found, "device": "cpu", "name": "Triton's interpreter", "dtype": "float16"}

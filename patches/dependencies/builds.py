@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import importlib
 import sys
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
+from packaging.version import Version
+
 from vllm_hijack import Capability, around, patch
-from vllm_hijack.compat import dependencies
 
 _HAS_TRITON = "vllm.triton_utils.importing.HAS_TRITON"
 _WITHOUT_CACHES: dict[str, dict[str, Any]] = {
@@ -29,10 +31,12 @@ def old_triton(original: bool) -> bool:
 @patch("dependencies.new_triton", _HAS_TRITON, how="decorate")
 def new_triton(original: bool) -> bool:
     """Go without vLLM's two caches for Triton's launches, which don't fit a Triton after 3.1."""
-    if original and dependencies.is_at("triton", ">=3.2"):
-        for name, members in _WITHOUT_CACHES.items():
-            module = sys.modules[f"vllm.triton_utils.{name}"] = ModuleType(name)
-            vars(module).update(members)
+    # The module is asked, since ROCm's torch and NVIDIA's images each name its package otherwise.
+    with suppress(ImportError, AttributeError):
+        if Version(importlib.import_module("triton").__version__) >= Version("3.2"):
+            for name, members in _WITHOUT_CACHES.items():
+                module = sys.modules[f"vllm.triton_utils.{name}"] = ModuleType(name)
+                vars(module).update(members)
     return original
 
 

@@ -87,3 +87,28 @@ def test_the_kernels_compile_within_each_targets_shared_memory(host):
     done = run(host, "-c", code, env=environment, path=[ROOT, TESTS], timeout=14400)
     assert "compiled for 75 80 90 121 gfx942" in done.stdout
     assert "error" not in done.stderr
+
+
+_IMPORT = """
+import sys, torch, vllm_hijack
+{}
+import vllm.executor.multiproc_gpu_executor, vllm.model_executor.models.deepseek
+"""
+
+
+@pytest.mark.parametrize(
+    ("patch", "setup", "symptom"),
+    [
+        ("dependencies.new_triton", "", "cannot import name 'maybe_set_triton_cache_manager'"),
+        # torch 2.16 has none.
+        ("dependencies.no_torchscript", "del torch.jit.script", "has no attribute 'script'"),
+    ],
+)
+def test_the_patch_is_needed(bundle, host, patch, setup, symptom):
+    def imports(skip):
+        environment = {"VLLM_HIJACK_PROFILE": "triton-cpu", "VLLM_HIJACK_SKIP": skip}
+        options = {"env": environment, "path": [bundle / "site"], "check": not skip}
+        return run(host, "-c", _IMPORT.format(setup), **options)
+
+    imports("")
+    assert symptom in imports(patch).stderr

@@ -1,5 +1,7 @@
 """The `triton` profile, on a simulated GPU on which none of vLLM's compiled code loads."""
 
+from unittest import mock
+
 import pytest
 
 from support.architectures import CASES
@@ -14,15 +16,14 @@ from support.skipping import assert_needed, with_and_without
 from support.stress import crowd
 from support.triton_models import FAMILIES, mixed_adapters, save_families
 
-#: ALiBi, a soft cap, heads padded by their class, and rope that follows each sequence's length.
-OTHERS = ("bloom", "gemma2", "deepseek_v2", "phi3-longrope")
+#: ALiBi, a soft cap, and rope that follows each sequence's length.
+OTHERS = ("bloom", "gemma2", "phi3-longrope")
 # transformers' eager Falcon adds the ALiBi bias twice, so it can't judge that case.
 OTHERS = [name for name in CASES if name not in ("falcon-alibi", *FAMILIES)] if SWEEP else OTHERS
 RUNS = [(model, "captured") for model in (*FAMILIES, *OTHERS)]
 RUNS += [("gemma3", "chunked prefixes"), ("mixtral", "two ranks")]
 if SWEEP:
     RUNS += [(m, f) for m in FAMILIES for f in FEATURES if f != "multi-step" and (m, f) not in RUNS]
-_ONE = {"num_hidden_layers": 1, "num_key_value_heads": 1}
 BRIEF = {"settings": {"max_tokens": 3}, "counted": None}
 EAGER = {**BRIEF, **FEATURES["eager"]}
 
@@ -35,8 +36,7 @@ def _follows_lengths(model):
 def folders(tmp_path_factory):
     root = tmp_path_factory.mktemp("families")
     made = {name: save_tiny(root / name, CASES[name][0], **CASES[name][1]) for name in OTHERS}
-    long = save_tiny(root / "long", "llama", max_position_embeddings=1024, **_ONE)
-    return {**made, **save_families(root), "long": long}
+    return {**made, **save_families(root)}
 
 
 def waits_in_forward(model):
@@ -53,8 +53,6 @@ def waits_in_forward(model):
 
 def split_in_a_graph(model):
     """One graph serves a context that is split, and then a short one in the same buffers."""
-    from unittest import mock
-
     from support.gpu.memory import COUNTS
     from vllm_hijack.ops.triton import attention
 
@@ -79,6 +77,8 @@ def run_all(folders, runs):
     results["bfloat16"] = attempt(run, folders["qwen3"], dtype="bfloat16", **EAGER)
     results.update({("waits", m): attempt(waits_in_forward, folders[m]) for m in WATCHED})
     results["adapters"] = attempt(mixed_adapters, folders)
+    with mock.patch("torch.zeros", side_effect=RuntimeError("CUDA error: no kernel image is")):
+        results["old torch"] = attempt(gpu_llm, folders["long"])
     results["split"] = attempt(split_in_a_graph, folders["long"])
     sizes = {"block_size": 16, "num_gpu_blocks_override": 8, "max_num_seqs": 4, "seed": 1}
     crowded = {**FEATURES["chunked prefixes"], "use_v2_block_manager": True, **sizes}
@@ -99,8 +99,6 @@ def run_all(folders, runs):
         assert 0.45 * MEMORY < blocks(0.5) * block < 0.5 * MEMORY, "not its share"
 
     def says_why():
-        from unittest import mock
-
         from vllm_hijack.ops.triton import rowwise
 
         with mock.patch.object(rowwise, "launch", side_effect=RuntimeError("no C compiler")):
@@ -149,6 +147,10 @@ def test_forks_preemption_and_aborts_change_no_result(folders, results):
     completions, preemptions = outcome(results["crowd"])
     assert preemptions
     assert_matches(folders["long"], completions, greedy=False)
+
+
+def test_a_torch_that_is_too_old_for_the_gpu_is_refused_with_the_fix(results):
+    assert "has no kernels for this GPU. Install a later torch" in refusal(results["old torch"])
 
 
 SYMPTOMS = {

@@ -17,16 +17,18 @@ def save_families(root):
         "mixtral": save_tiny(root / "mixtral", "mixtral", num_local_experts=3),
         **{name: save_causal_lm(root / name, name) for name in ("gpt_oss", "ministral")},
     }
+    one = {"num_hidden_layers": 1, "num_key_value_heads": 1, "max_position_embeddings": 1024}
+    made["long"] = save_tiny(root / "long", "llama", **one)
     for seed in (0, 1):
-        made["adapter", seed] = save_adapter(root / f"adapter{seed}", made["llama"], seed)
+        made["adapter", seed] = save_adapter(root / f"adapter{seed}", made["long"], seed)
     return made
 
 
 def mixed_adapters(folders, **arguments):
     """Two adapters and none in one batch, and then in another order, which a graph must follow."""
     sizes = {"max_model_len": 64, "max_num_seqs": 4, "num_gpu_blocks_override": 24}
-    llm = make_llm(folders["llama"], enable_lora=True, max_loras=2, **sizes, **arguments)
-    pairs = [folders["adapter", 0], (None, folders["llama"]), folders["adapter", 1]]
+    llm = make_llm(folders["long"], enable_lora=True, max_loras=2, **sizes, **arguments)
+    pairs = [folders["adapter", 0], (None, folders["long"]), folders["adapter", 1]]
     loras, judged = requests_for([adapter for adapter, _ in pairs]), []
     prompts = [{"prompt_token_ids": prompt} for prompt in PROMPTS[1:4]]
     for order in ((0, 1, 2), (2, 2, 0)):

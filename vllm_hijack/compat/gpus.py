@@ -14,7 +14,6 @@ from functools import cache
 from packaging.requirements import Requirement
 
 from vllm_hijack.compat import dependencies
-from vllm_hijack.core import settings
 from vllm_hijack.core.source import package_file
 
 # The compute capabilities that vLLM 0.6 can be compiled for.
@@ -69,7 +68,7 @@ def why_no_kernels() -> str | None:
     if files and _has_its_torch() and all(_OLDEST <= own <= _NEWEST for own in capabilities()):
         return None
     command = [sys.executable, "-c", _TRIAL, *map(str, files[:1])]
-    with settings.exported({settings.PROFILE: "off"}), suppress(subprocess.TimeoutExpired):
+    with suppress(subprocess.TimeoutExpired):
         trial = subprocess.run(command, capture_output=True, text=True, timeout=_TRIAL_SECONDS)
         return next((line for line in trial.stdout.splitlines() if "vLLM" in line), None)
     return None
@@ -78,7 +77,7 @@ def why_no_kernels() -> str | None:
 def _has_its_torch() -> bool:
     """A vLLM that names no torch was built from source, on the one that is there."""
     installed = dependencies.version("torch") or "0"
-    with suppress(importlib.metadata.PackageNotFoundError):
+    with suppress(importlib.metadata.PackageNotFoundError, ValueError):  # or metadata is malformed
         for wanted in map(Requirement, importlib.metadata.requires("vllm") or ()):
             if wanted.name == "torch":
                 return wanted.specifier.contains(installed, True) and "rocm" not in installed

@@ -68,7 +68,13 @@ def open_device(index: int) -> torch.device:
             getattr(torch, device.type).set_device(device)
         torch.zeros(1, device=device if count else profile.device.type)
     except Exception as error:
-        raise _absent(profile, f"torch says: {str(error).splitlines()[0][:200]}") from error
+        said = str(error).splitlines()[0][:200]
+        if "no kernel image" in said:
+            raise UnsupportedError(
+                f"torch {torch.__version__} has no kernels for this GPU. Install a later torch: "
+                f"the profile {profile.name} doesn't need the one that vLLM pins."
+            ) from error
+        raise _absent(profile, f"torch says: {said}") from error
     return device
 
 

@@ -3,7 +3,7 @@
 Other products are torch's. To do these there, the host would have to know each group's size.
 """
 
-from typing import NamedTuple, Optional
+from typing import Any, NamedTuple, Optional
 
 import torch
 import triton
@@ -68,7 +68,7 @@ def _multiply_(
     groups: Groups,
     bias: Optional[torch.Tensor] = None,
     shares: Optional[torch.Tensor] = None,
-    **options: float,
+    **options: Any,
 ) -> None:
     (count, width, depth), pairs, card = matrices.shape, len(output), card_of(x.device)
     x = rows_of(x, depth)

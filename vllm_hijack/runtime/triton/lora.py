@@ -15,7 +15,7 @@ class TritonLora(PortableLora):
     _token_lora_indices: torch.Tensor
     _buffers: grouped.Groups | None = None
 
-    def update_metadata(  # type: ignore[override]
+    def update_metadata(
         self, mapping: Any, lora_index_to_id: list[Any], *args: Any, **kwargs: Any
     ) -> None:
         self._slots = len(lora_index_to_id)

@@ -6,16 +6,17 @@ from typing import Any
 
 import torch
 
-from vllm_hijack import layer
 from vllm_hijack.checkpoint import rope
-from vllm_hijack.compat import configs, dependencies
+from vllm_hijack.compat import configs
 from vllm_hijack.core.errors import UnsupportedError
 from vllm_hijack.core.log import logger
+from vllm_hijack.runtime.device import is_host
 
 
 def check_device(device: torch.device, dtype: torch.dtype) -> None:
     """Compile and run one kernel, so that a GPU that Triton can't drive is refused now."""
-    if dtype == torch.bfloat16 and configs.lacks_bfloat16(layer.active_profile()):
+    old = not is_host(device) and torch.cuda.get_device_capability(device) < (8, 0)
+    if old and dtype == torch.bfloat16:
         raise UnsupportedError(
             "This GPU has no bfloat16, which needs compute capability 8.0. Set dtype to float16."
         )
@@ -26,7 +27,7 @@ def check_device(device: torch.device, dtype: torch.dtype) -> None:
     except Exception as error:  # a compiler's or a driver's, which may be of any kind
         cause = (str(error).strip().splitlines() or [type(error).__name__])[-1][:200]
         raise UnsupportedError(
-            f"{dependencies.named('triton')} can't run a kernel on {device}: {cause}. It needs a C "
+            f"Triton can't run a kernel on {device}: {cause}. It needs a C "
             "compiler and Python's headers, and must be 3.0 or later and know this GPU."
         ) from error
 
