@@ -20,10 +20,15 @@ def nothing(*args, **kwargs):
     pass
 
 
+def _on_host(cls, *args, **kwargs):
+    return torch.Stream.__new__(cls, "cpu")
+
+
 if torch.__version__ < "2.6":
     from torch._streambase import _EventBase, _StreamBase
 else:
-    _StreamBase, _EventBase = torch.Stream, type("Event", (), {})
+    _StreamBase = type("Stream", (torch.Stream,), {"__new__": _on_host})
+    _EventBase = type("Event", (), {})
 
 
 class Stream(_StreamBase, _EventBase):
