@@ -47,6 +47,7 @@ class Jobs:
             **os.environ,
             **_OFFLINE,
             "PYTHONPATH": os.pathsep.join(map(str, filter(None, path))),
+            "PYTHONUNBUFFERED": "1",  # so that an error is the log's last line
             "VLLM_HOST_IP": "127.0.0.1",
             "VLLM_HIJACK_PROFILE": self.profile if side == "ours" else "off",
             "VLLM_HIJACK_SKIP": skip,
@@ -58,8 +59,9 @@ class Jobs:
                 [sys.executable, "-c", _JOB, *call], env=environment, cwd=self.scratch, **options
             )
         try:
-            process.wait(max(self.deadline - time.monotonic(), 0))
-            error = (log.read_text(errors="replace").strip().splitlines() or ["it crashed"])[-1]
+            status = process.wait(max(self.deadline - time.monotonic(), 0))
+            last = log.read_text(errors="replace").strip().rpartition("\n")[2]
+            error = f"signal {-status} ended it" if status < 0 else last
         except subprocess.TimeoutExpired:
             error = "its time ran out"
         finally:

@@ -94,6 +94,7 @@ def benchmark(
         skip_tokenizer_init=True,
         max_num_seqs=max(batches),
         max_num_batched_tokens=max(batches) * prompt_tokens,
+        num_gpu_blocks_override=sizes["blocks"],
         swap_space=0,
     )
     rates = {}

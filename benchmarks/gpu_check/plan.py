@@ -38,6 +38,7 @@ _RUNS: dict[str, Any] = {
     "batches": ([1, 4], [1, 64]),
     "prompt_tokens": (8, 128),  # so the larger batch's prompts are one step of 8,192 tokens
     "new_tokens": (8, 64),
+    "blocks": (64, None),  # a tiny model would fill a GPU with millions
     "rounds": (1, 3),
     "copied_bytes": (1 << 20, 1 << 28),
 }

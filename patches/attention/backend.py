@@ -47,7 +47,6 @@ def cpu_backend(original: Any, *args: Any, **kwargs: Any) -> type:
     needs=Capability.TRITON_KERNELS,
     requires="attention.backend",
     outside="attention.cpu_backend",
-    supersedes="attention.cpu_backend",
 )
 def triton_backend(original: Any, *args: Any, **kwargs: Any) -> type:
     """Attend with the Triton kernels, which need nothing of the host within a step."""

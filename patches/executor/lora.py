@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pkgutil
 from typing import Any
 
 from vllm_hijack import Capability, around, layer, patch
@@ -19,15 +18,20 @@ from vllm_hijack.core.errors import UnsupportedError
     required=True,
 )
 def lora_kernels(original: Any) -> type:
-    """Apply adapters with PyTorch ops, or with a Triton kernel that takes any dtype and release."""
-    on_triton = layer.active_profile().supports(Capability.TRITON_KERNELS)
-    name = "triton.lora:TritonLora" if on_triton else "lora:PortableLora"
-    kernels: Any = pkgutil.resolve_name(f"vllm_hijack.runtime.{name}")
+    """Apply adapters with PyTorch ops, or with our Triton kernel. vLLM's need an older Triton."""
+    from vllm_hijack.runtime.lora import PortableLora
 
-    class PunicaWrapper(kernels, original):
+    class PunicaWrapper(PortableLora, original):
         pass
 
-    return PunicaWrapper
+    if not layer.active_profile().supports(Capability.TRITON_KERNELS):
+        return PunicaWrapper
+    from vllm_hijack.runtime.triton.lora import TritonLora
+
+    class TritonPunicaWrapper(TritonLora, original):
+        pass
+
+    return TritonPunicaWrapper
 
 
 @around(

@@ -17,7 +17,6 @@ _kernel = partial(patch, how="replace", needs=Capability.TRITON_KERNELS)
     f"{_LAYERS}.layernorm.RMSNorm.forward_native",
     expect=("d338399f2bd6", "97fe37646780"),
     requires="executor.native_ops",
-    supersedes="executor.cpu_norm",
 )
 def triton_norm(original: Any) -> Any:
     """Add the residual and take the RMS norm in one kernel."""
@@ -36,7 +35,6 @@ def triton_gemma_norm(original: Any) -> Any:
     [f"{_LAYERS}.activation.{name}.forward_native" for name in ("SiluAndMul", "GeluAndMul")],
     expect=("01d61a251c85", "d52eb75c0ba3"),
     requires="executor.native_ops",
-    supersedes="executor.cpu_gate",
 )
 def triton_gate(original: Any) -> Any:
     """Take a gated activation in one kernel."""
@@ -47,7 +45,7 @@ def triton_gate(original: Any) -> Any:
     "executor.triton_gpt_oss",
     "vllm.worker.model_runner.GPUModelRunnerBase.load_model",
     needs=Capability.TRITON_KERNELS,
-    outside="platform.cuda_literals",
+    outside="executor.image_steps",
 )
 def triton_gpt_oss(original: Any, self: Any) -> None:
     """Run only each token's own experts in gpt-oss. On a GPU, transformers runs all of them."""

@@ -96,6 +96,7 @@ def test_devices_are_counted_by_their_nodes(tmp_path):
         ("limits.cores = 0", "above 0"),
         ("limits.core_memory_gib = nan", "above 0"),
         ("capabilities.portable_runtime = false", "static_shapes needs portable_runtime"),
+        ("capabilities.triton_kernels = true", "can't be used with static_shapes"),
     ],
 )
 def test_mistakes_are_named(tmp_path, line, message):

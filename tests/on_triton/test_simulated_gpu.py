@@ -29,7 +29,7 @@ EAGER = {**BRIEF, **FEATURES["eager"]}
 
 
 def _follows_lengths(model):
-    return "longrope" in model or "dynamic" in model
+    return "longrope" in model  # within these lengths, dynamic rope is a fixed table
 
 
 @pytest.fixture(scope="module")

@@ -225,3 +225,9 @@ def _check_whole(profile: Profile, file: TomlFile) -> None:
                 ["capabilities", capability.name],
                 f"{capability.name} needs portable_runtime. Turn that on, or this off.",
             )
+    for rival in (Capability.CPU_KERNELS, Capability.STATIC_SHAPES):
+        if profile.supports(rival) and profile.supports(Capability.TRITON_KERNELS):
+            raise file.error(
+                ["capabilities", "triton_kernels"],
+                f"triton_kernels can't be used with {rival.name}. Turn one of them off.",
+            )

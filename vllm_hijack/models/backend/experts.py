@@ -12,11 +12,13 @@ import torch
 
 from vllm_hijack import layer
 
+_CLASS = ("transformers.models.gpt_oss.modeling_gpt_oss", "GptOssExperts")
+
 
 def fused_in(model: Any) -> list[Any]:
     """The modules that the kernel is to run."""
-    kinds = ["GptOssExperts"] if layer.on("executor.triton_gpt_oss") else []
-    return [module for module in model.modules() if type(module).__name__ in kinds]
+    modules = model.modules() if layer.on("executor.triton_gpt_oss") else ()
+    return [own for own in modules if (type(own).__module__, type(own).__name__) == _CLASS]
 
 
 def fuse(model: Any) -> None:
