@@ -54,7 +54,7 @@ def test_it_refuses_a_host_without_a_gpu(bundle, host):
 
 
 def test_a_rehearsal_passes_and_its_report_can_fail(bundle, host, tmp_path, monkeypatch):
-    done = check(bundle, host, "--rehearse", "--seconds", 6000, *MODELS, cwd=tmp_path, timeout=6100)
+    done = check(bundle, host, "--rehearse", "--seconds", 1500, *MODELS, cwd=tmp_path, timeout=1600)
     assert done.returncode == 0, done.stdout + (tmp_path / "report/log.txt").read_text()[-4000:]
     text = (tmp_path / "report/report.md").read_text()
     for part in ("check passed", "Triton 3.6.0", "| decode |", "qwen3, eager", "qwen3, graphs"):

@@ -61,7 +61,7 @@ def run_all(folders):
 
 @pytest.fixture(scope="module")
 def results(folders):
-    return fresh(run_all, folders, env=PROFILE, timeout=3600)
+    return fresh(run_all, folders, env=PROFILE, timeout=900)
 
 
 @pytest.mark.parametrize(("model", "feature"), RUNS)

@@ -112,7 +112,7 @@ def run_all(folders, runs):
 @pytest.fixture(scope="module")
 def results(request, folders):
     runs = selected(request, RUNS)
-    return fresh(run_all, folders, runs, env=on_bare_gpu(), timeout=7200)
+    return fresh(run_all, folders, runs, env=on_bare_gpu(), timeout=7200 if SWEEP else 900)
 
 
 @pytest.mark.parametrize("run", RUNS, ids=" ".join)

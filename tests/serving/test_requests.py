@@ -7,12 +7,13 @@ import os
 import re
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing
+from http.client import HTTPConnection
+from urllib.parse import urlsplit
 
 import openai
 import pydantic
 import pytest
-import requests
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis_jsonschema import from_schema
@@ -180,13 +181,21 @@ def test_punctuation_within_text_counts_towards_no_limit(server):
 
 def test_a_client_that_leaves_a_heavy_request_frees_the_engine(server):
     body = {"model": "m", "prompt": ["a"] * 5000, "max_tokens": 500, "ignore_eos": True}
+    headers = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}
+
+    def one_more(line):
+        before = server.log.read_text().count(line)
+        return lambda: server.log.read_text().count(line) > before
+
     for stream in (False, True):
-        before = server.log.read_text().count("Aborted request")
-        with suppress(requests.Timeout):
-            server.post(
-                "/v1/completions", {**body, "stream": stream}, stream=True, timeout=1
-            ).close()
-        wait_until(lambda: server.log.read_text().count("Aborted request") > before)  # noqa: B023
+        added = one_more("Added request")
+        with closing(HTTPConnection(urlsplit(server.url).netloc)) as client:
+            client.request(
+                "POST", "/v1/completions", json.dumps({**body, "stream": stream}), headers
+            )
+            wait_until(added)  # or there would be nothing to abort
+            aborted = one_more("Aborted request")
+        wait_until(aborted)
 
 
 def test_a_grammar_and_the_bound_on_the_cache(server):

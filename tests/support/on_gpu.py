@@ -1,5 +1,6 @@
 """Run engines on the simulated GPU, and judge them. All but the judging runs in a child."""
 
+import math
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -98,6 +99,9 @@ def _attends(layer):
 def decode_cost(engine, sequences, steps, settings=None, lora=None):
     from support.gpu.costs import cost_of
 
+    # Speculation reads its counts from the device by the clock, which must not fall in these steps.
+    if metrics := getattr(engine.model_executor.driver_worker, "_metrics", None):
+        metrics._rejsample_metrics_collect_interval_s = math.inf
     params = sampling(**{"max_tokens": 50, "logprobs": None, **(settings or {})})
     for index, prompt in enumerate(prompts_of(*[5] * sequences)):
         engine.add_request(f"c{index}", {"prompt_token_ids": prompt}, params, lora_request=lora)
