@@ -189,7 +189,7 @@ def _plan(settings: Settings) -> Plan:
         raise UnsupportedError(f"{unfit.problem}. Run: {unfit.mend}")
     if plan.problems:
         raise PatchError("\n".join(plan.problems))
-    if settings.profile == "auto" and plan.profile.detect.unless_vllm_runs:
+    if settings.profile == "auto" and plan.profile.supports(Capability.CUDA_RUNTIME):
         logger.warning("auto chose the profile %s: %s.", plan.profile.name, gpus.why_no_kernels())
     if plan.left_to_vendor:
         logger.warning("The device is left to its vendor's code: %s", plan.left_to_vendor)

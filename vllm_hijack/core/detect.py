@@ -11,6 +11,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Callable
 
+from vllm_hijack.core.capability import Capability
 from vllm_hijack.core.errors import ProfileError
 from vllm_hijack.core.profile import Detect, Profile
 
@@ -92,7 +93,7 @@ def choose(
     passed_over: list[str] = []
     for _, name, profile in sorted(ranked, key=lambda entry: entry[:2]):
         presence = look_for(profile, label, root)
-        if profile.detect.unless_vllm_runs:
+        if profile.supports(Capability.CUDA_RUNTIME):  # never in place of kernels that work
             if presence.present and (why := why_no_kernels()):
                 return profile, f"detected: {presence.why}, but {why}"
         elif presence.present:

@@ -40,8 +40,6 @@ class Detect:
     identity: list[dict[str, str]] = field(default_factory=list)
     #: `auto` takes the highest that is present, and never a profile without one.
     priority: int | None = None
-    #: `auto` takes the profile only where vLLM's compiled kernels don't run on the GPU.
-    unless_vllm_runs: bool = False
 
     @property
     def signs(self) -> list[str]:

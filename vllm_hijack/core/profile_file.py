@@ -71,7 +71,6 @@ _SCHEMA: dict[str, Any] = {
         "modules": [_PACKAGE],
         "builds": [_WORD],
         "unless_builds": [_WORD],
-        "unless_vllm_runs": _FLAG,
         "identity": [
             _Value(
                 'a table such as { folder = "/sys/bus/pci/devices/*", vendor = "0x1d0f" }',

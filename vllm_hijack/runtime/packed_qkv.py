@@ -50,7 +50,7 @@ def split_and_rotate(
 
 def in_one_kernel(attention: Any, *arguments: Any) -> tuple[torch.Tensor, None, None] | None:
     """What to give the layer, if its backend can also norm the heads and write to the cache."""
-    prepare = getattr(attention.impl, "prepare", None)
+    prepare = getattr(getattr(attention, "impl", None), "prepare", None)
     query = prepare and prepare(*arguments)
     return None if query is None else (query, None, None)
 
