@@ -14,6 +14,7 @@ from typing import Any, Callable
 
 from torch import Tensor, nn
 
+from vllm_hijack.compat.layers import is_plain_norm
 from vllm_hijack.ops.cpu import decoder, kernels, records
 from vllm_hijack.runtime import packed_qkv
 from vllm_hijack.runtime.cpu import layers
@@ -55,7 +56,7 @@ def _norm(module: Any) -> records.Norm:
     gemma = type(module) is layernorm.GemmaRMSNorm
     _expect(gemma or type(module) is layernorm.RMSNorm)
     _expect(_comes_from(layers.__name__, module, "forward_static" if gemma else "forward_native"))
-    _expect(not vars(module).get("variance_size_override"))
+    _expect(is_plain_norm(module))
     return records.Norm(module.weight, module.variance_epsilon, offset=gemma)
 
 

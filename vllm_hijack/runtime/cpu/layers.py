@@ -7,6 +7,7 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
+from vllm_hijack.compat.layers import is_plain_norm
 from vllm_hijack.ops.cpu import kernels
 from vllm_hijack.ops.cpu.records import LARGEST_HEAD, Norm, Positions, Rotary, is_dense
 
@@ -37,10 +38,8 @@ def _normalise(norm: Norm, x: Tensor, residual: Tensor | None) -> Any:
 
 def rms_norm(stock: Method) -> Method:
     def forward(self: Any, x: Tensor, residual: Tensor | None = None) -> Any:
-        weight = self.weight
-        plain = weight.dim() == 1 and not vars(self).get("variance_size_override")
-        if plain and kernels.can_take(x):
-            return _normalise(Norm(weight, self.variance_epsilon), x, residual)
+        if is_plain_norm(self) and kernels.can_take(x):
+            return _normalise(Norm(self.weight, self.variance_epsilon), x, residual)
         return stock(self, x, residual)
 
     return forward

@@ -32,9 +32,9 @@ def extended(attention: Any, what: str, fix: str = "Unset") -> Any:
 
         attention.impl = FlashAttention(impl)
     elif backend == "xformers":
-        from vllm_hijack.runtime.gpu.paged import TritonAttention
+        from vllm_hijack.runtime.gpu.paged import PagedTritonAttention
 
-        attention.impl = TritonAttention(impl)
+        attention.impl = PagedTritonAttention(impl)
     elif backend or not (hasattr(impl, "sinks") or _is_portable()):
         raise UnsupportedError(
             f"This model has layers with {what}, which {type(impl).__name__} can't give to a "
@@ -56,9 +56,9 @@ def on_xformers(stock: type, *args: Any, **kwargs: Any) -> Any:
     impl = stock(*call.args, **call.kwargs)
     if not soft_cap:
         return impl
-    from vllm_hijack.runtime.gpu.paged import TritonAttention
+    from vllm_hijack.runtime.gpu.paged import PagedTritonAttention
 
-    return TritonAttention(impl, soft_cap)
+    return PagedTritonAttention(impl, soft_cap)
 
 
 def keep_scales(model: Any, splits_prompts: bool) -> None:

@@ -15,7 +15,7 @@ from vllm.attention import AttentionType
 from vllm.attention.ops.paged_attn import PagedAttention
 
 
-class TritonAttention:
+class PagedTritonAttention:
     def __init__(self, stock: Any, soft_cap: float | None = None) -> None:
         self.num_heads, self.num_kv_heads = stock.num_heads, stock.num_kv_heads
         self.head_size, self.scale, self.soft_cap = stock.head_size, stock.scale, soft_cap

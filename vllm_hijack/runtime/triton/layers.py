@@ -6,14 +6,11 @@ from typing import Any, Callable
 
 from torch import Tensor
 
+from vllm_hijack.compat.layers import is_plain_norm
 from vllm_hijack.ops.triton import rowwise
 from vllm_hijack.ops.triton.rowwise import Norm
 
 Method = Callable[..., Any]
-
-
-def _is_plain(norm: Any) -> bool:
-    return norm.weight.dim() == 1 and not vars(norm).get("variance_size_override")
 
 
 def norm_of(module: Any) -> Norm | None:
@@ -21,7 +18,7 @@ def norm_of(module: Any) -> Norm | None:
     from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 
     offset = {RMSNorm: 0, GemmaRMSNorm: 1}.get(type(module))
-    if offset is None or not _is_plain(module):
+    if offset is None or not is_plain_norm(module):
         return None
     return Norm(module.weight, module.variance_epsilon, offset)
 
@@ -33,7 +30,7 @@ def _normalise(norm: Norm, x: Tensor, residual: Tensor | None) -> Any:
 
 def rms_norm(stock: Method) -> Method:
     def forward(self: Any, x: Tensor, residual: Tensor | None = None) -> Any:
-        if _is_plain(self):
+        if is_plain_norm(self):
             return _normalise(Norm(self.weight, self.variance_epsilon), x, residual)
         return stock(self, x, residual)
 
