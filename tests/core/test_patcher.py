@@ -347,3 +347,34 @@ def test_an_inline_function_is_called_with_nothing_between(bench, name):
 def test_an_inline_function_cannot_be_a_proxy():
     with pytest.raises(PatchError, match="needs how='decorate'"):
         direct("function", lambda x, *, original: x)
+
+
+def new_method(name, id="test.one"):
+    return patch(id, f"toy.lib.Thing.{name}", how="add", reason="For a test.")(
+        lambda self, y: self.x + y
+    )
+
+
+def test_an_added_method_comes_and_goes(bench):
+    patcher = bench.start(new_method("plus"))
+    assert lib().Thing().plus(2) == 3
+    assert patcher.status()[0].state == "applied"
+    patcher.undo()
+    assert not hasattr(lib().Thing, "plus")
+
+
+def test_it_is_left_out_without_a_warning_where_the_class_has_that_method(bench):
+    [decision] = make_plan([new_method("method")], "0.6.2", Profile("test")).decisions
+    assert (decision.selected, decision.mismatch) == (False, False)
+
+
+def test_it_gives_way_to_one_that_other_code_has_set(bench):
+    lib().Base.plus = "theirs"
+    patcher = bench.start(new_method("plus"))
+    assert lib().Thing.plus == "theirs"
+    assert patcher.status()[0].state == "displaced"
+
+
+def test_two_patches_cannot_add_one_method(bench):
+    rivals = [new_method("plus"), new_method("plus", "test.two")]
+    assert "test.one and test.two" in make_plan(rivals, "0.6.2", Profile("test")).problems[0]

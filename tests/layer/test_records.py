@@ -51,7 +51,9 @@ def test_a_function_that_never_uses_the_original_is_a_replacement():
     }
     assert "attention.backend" in dropping
     # That one patches a number.
-    assert {id for id in dropping if BY_ID[id].how != "replace"} == {"serving.long_steps"}
+    assert {id for id in dropping if BY_ID[id].how not in ("replace", "add")} == {
+        "serving.long_steps"
+    }
 
 
 def test_no_function_chooses_its_job_by_the_originals_name():

@@ -29,7 +29,7 @@ class Binding:
         self.owner, self.name, self.patches = owner, name, [patch for patch, _ in hooks]
         self.enabled = False
         self.original = vars(owner).get(name, _ABSENT)
-        self.patched = inspect.getattr_static(owner, name)
+        self.patched = inspect.getattr_static(owner, name, None)
         # Patches may share a function, as the steps of one stage of the start do. It runs once.
         for function, patch in {hook.function: patch for patch, hook in hooks}.items():
             self.patched = self._build(self.patched, patch, function)
@@ -63,6 +63,8 @@ class Binding:
             setattr(self.owner, self.name, self.original)
 
     def _build(self, current: Any, patch: Patch, function: Function) -> Any:
+        if patch.how == "add":
+            return function
         # A proxy around a property is never called, so the getter is patched instead.
         if isinstance(current, property):
             return current.getter(self._build_getter(current.fget, patch, function))

@@ -132,7 +132,10 @@ class Patcher:
             *path, name = definition.attributes
             target = ".".join((module.name, *definition.attributes))
             owner: Any = functools.reduce(getattr, path, root)
-            current = inspect.getattr_static(owner, name)
+            if patch.how == "add" and hasattr(owner, name):  # inherited, or set by other code
+                module.by_target[patch.id, target] = None
+                continue
+            current = None if patch.how == "add" else inspect.getattr_static(owner, name)
             if patch.how == "replace" and (stranger := _stranger(current, definition)):
                 if patch.required:
                     raise PatchError(f"{target} was already replaced from {stranger}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from vllm_hijack.core.capability import Capability
@@ -57,7 +57,7 @@ class Plan:
             if d.mismatch and d.patch.required
         ]
         owners: dict[str, str] = {}
-        for patch in (d.patch for d in self.selected if d.patch.how == "replace"):
+        for patch in (d.patch for d in self.selected if d.patch.how in ("replace", "add")):
             for target in patch.targets:
                 if owners.setdefault(target, patch.id) != patch.id:
                     problems.append(
@@ -157,12 +157,19 @@ def check(patch: Patch, sources: Sources) -> Decision:
     """Whether each target is as the patch expects."""
     definitions = []
     for hook, target in [(own, name) for own in patch.hooks for name in own.targets]:
+        owner, _, name = target.rpartition(".")
         try:
-            definition = sources.find(target)
+            definition = sources.find(owner if patch.how == "add" else target)
         except LookupError as error:
             # An optional package that is absent has nothing to fix.
             wanted = patch.required or is_installed(target)
             return Decision(patch, False, str(error), mismatch=wanted)
+        if patch.how == "add":
+            if definition.defines(name):
+                return Decision(patch, False, f"{target} is there already")
+            attributes = (*definition.attributes, name)
+            definitions.append((hook, replace(definition, attributes=attributes)))
+            continue
         # With no `expect`, a replacement is told the fingerprint that it is to name.
         by_code = patch.how == "replace" and all(not e or is_fingerprint(e) for e in hook.expect)
         kind = "fingerprint" if by_code else "signature"

@@ -15,7 +15,7 @@ from vllm_hijack.core.capability import Capability
 from vllm_hijack.core.errors import PatchError, suggest
 from vllm_hijack.core.source import is_inline, signatures_taken_by
 
-How = Literal["wrap", "decorate", "replace"]
+How = Literal["wrap", "decorate", "replace", "add"]
 #: A dotted name, or the name from each release on. An empty name means that it is gone.
 Target = Union[str, Mapping[str, str]]
 Names = Union[str, Iterable[str]]
@@ -143,7 +143,8 @@ def patch(
             name from then on: `{"0.6.2": "vllm.a.f", "0.6.4": "vllm.b.f"}`.
         how: `wrap` puts a wrapt proxy on the target, and takes `(wrapped, instance, args, kwargs)`.
             `decorate` and `replace` take the original and return what stands in its place. Code
-            that may never call the original must `replace` it, and only one patch can.
+            that may never call the original must `replace` it, and only one patch can. `add`
+            makes the function a new method of a class, and steps aside if the class has that one.
         direct: Whatever `how` is, the function takes the original and then the target's own
             parameters, `self` included. `around` is this. Code that runs at every step may
             take `original` by keyword only instead, which saves a call. It can't `wrap`.
@@ -229,12 +230,15 @@ def _problem(record: Patch) -> str | None:
     for release in filter(None, (*record.releases, record.since, record.fixed_in)):
         if not _is_release(release):
             return f"{release!r} is not a release, such as '0.6.2'. For a range, use since=."
+    if record.how == "add" and record.direct:
+        return "an added method has no original. Declare it with `patch`."
     wrapper = record.how == "wrap" and not record.direct
     parameters = ("wrapped", "instance", "args", "kwargs") if wrapper else ("original",)
     try:
         signature = inspect.signature(hook.function)
         if not (record.direct and is_inline(hook.function)):
-            (signature.bind_partial if record.direct else signature.bind)(*parameters)
+            has_more = record.direct or record.how == "add"
+            (signature.bind_partial if has_more else signature.bind)(*parameters)
         elif record.how == "wrap":
             return "a function that takes `original` by keyword needs how='decorate'."
     except TypeError:

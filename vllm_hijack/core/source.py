@@ -30,6 +30,10 @@ class Definition:
     def place(self) -> str:
         return f"{self.path}:{self.nodes[0].lineno}"
 
+    def defines(self, name: str) -> bool:
+        """Whether this is a class whose own body has that member."""
+        return any(bindings(_class_body(self.nodes), name))
+
     @property
     def function(self) -> ast.FunctionDef | ast.AsyncFunctionDef | None:
         """The `def` that a call reaches: a class's constructor, or a property's getter."""
