@@ -86,18 +86,20 @@ _step(
     "Without trust, blank the private config keys by which transformers fetches and runs code.",
     required=True,
 )
-_step(
+gemma2_context = _step(
     stages.read_config,
     "attention.gemma2_context",
     "Give Gemma 2 its whole context. vLLM cuts it to the window of its alternate layers.",
     needs=_PORTABLE,
     requires="attention.layer_windows",
 )
-_step(
+normalise = _step(
     stages.read_config,
     "config.normalise",
     "Complete the config as vLLM's classes read it. Newer transformers drops or renames keys.",
 )
+within(gemma2_context, stages.check_engine)  # for a config that replaces the one that was read
+within(normalise, stages.check_engine)
 _step(
     stages.choose_dtype,
     "config.dtype",
@@ -164,7 +166,7 @@ _step(
     "registry.own_head",
     "Use a head that differs from the embedding, with a warning, though the config ties them.",
 )
-_step(
+layer_windows = _step(
     stages.load_model,
     "attention.layer_windows",
     "Give each attention layer the window that transformers gives it.",
@@ -172,13 +174,15 @@ _step(
     requires="attention.backend",
     required=True,
 )
-_step(
+own_scale = _step(
     stages.load_model,
     "attention.own_scale",
     """Keep a layer's own scale in the kernels that assume one over the root of the head size.
 
     vLLM's does after a cached prefix or a first chunk, and FlashInfer's does for any prompt.""",
 )
+within(layer_windows, stages.build_model)
+within(own_scale, stages.build_model)
 _step(
     stages.build_model,
     "registry.repairs",
@@ -200,4 +204,11 @@ _step(
     stages.build_model,
     "registry.shapes",
     "Refuse a tensor of another shape than the config gives it. vLLM cuts one that is too large.",
+)
+_step(
+    stages.build_model,
+    "training.updates",
+    """Let `load_weights` update a running model with any of transformers' tensors.
+
+    A wrong name or shape is refused before it is written. vLLM skips some, and cuts others.""",
 )

@@ -31,12 +31,6 @@ from support.engines import Failure  # noqa: E402
 from support.process import fresh  # noqa: E402
 
 
-def masked(folder: str) -> Any:
-    """transformers' model, given a mask as `generate` gives one. Moshi is not causal without."""
-    model = reference.load(folder)
-    return lambda ids, **more: model(ids, attention_mask=ids.new_ones(ids.shape), **more)
-
-
 def judge(folder: str, run: Any) -> dict[str, Any]:
     if isinstance(run, Failure):
         refused = run.kind == "UnsupportedError"
@@ -54,7 +48,7 @@ def judge(folder: str, run: Any) -> dict[str, Any]:
     if run.plan["way"] == "uncached":
         row["path"] = "no cache"
     try:
-        reference.assert_matches(masked(folder), run.completions)
+        reference.assert_matches(reference.masked(folder), run.completions)
     except AssertionError:
         return {**row, "outcome": "wrong"}
     except Exception as error:

@@ -53,4 +53,5 @@ within(
     stages.choose_context,
     stages.check_engine,
     stages.load_model,
+    stages.build_model,
 )

@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from support.causal_lms import save_causal_lm
+from support.causal_lms import model_of, save_causal_lm
 from support.engines import (
     PROMPTS,
     SMOLLM,
@@ -199,6 +199,10 @@ def kind_of_model(model, **arguments):
     return type(runner.model).__name__, complete(llm), os.environ.get("NEURON_CC_FLAGS")
 
 
+def update(model):
+    model_of(make_llm(model, **SMALL)).load_weights([])
+
+
 def compiles(model):
     from vllm.model_executor.layers import rotary_embedding
 
@@ -213,6 +217,7 @@ def features(models):
         "async": attempt(generate_async, llama, **SMALL),
         "prompt_logprobs": attempt(prompt_logprobs, llama),
         "swap": attempt(swapping, llama),
+        "update": attempt(update, llama),
         "tensor parallel": attempt(make_llm, llama, tensor_parallel_size=2),
         "dynamic experts": attempt(make_llm, models["qwen3_moe"]),
         "dynamic rope": attempt(make_llm, models["dynamic"], max_model_len=300),
@@ -290,6 +295,7 @@ def test_blocks_are_copied_and_swapped_with_no_compiling(results, models):
         ("tensor parallel", "tensor_parallel_size needs the capability"),
         ("dynamic experts", "can't run in static shapes, because its forward synchronises"),
         ("dynamic rope", "Set max_model_len=256"),
+        ("update", "can't take new weights"),
         ("bf16", "XLA_USE_BF16 would round"),
         ("typo", "VLLM_HIJACK_BATCH_BUCKETS must be whole numbers"),
         ("inf2, two cores", "Nor can the XLA route. The XLA route runs a text-only decoder on one"),

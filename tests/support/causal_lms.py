@@ -139,7 +139,7 @@ def small_settings(default):
     return {key: value for key, value in small.items() if value is not ...}
 
 
-def save_causal_lm(folder, model_type, **settings):
+def save_causal_lm(folder, model_type, seed=0, **settings):
     import torch
     import transformers
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -147,7 +147,7 @@ def save_causal_lm(folder, model_type, **settings):
     model_class = getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type])
     settings = {**small_settings(model_class.config_class()), **settings}
     config = model_class.config_class(**copy.deepcopy(settings), attn_implementation="eager")
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     model = model_class(config)
     for name, buffer in model.named_buffers():
         if name.endswith("bias") and buffer.dim() == 1:  # a router's

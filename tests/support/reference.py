@@ -16,6 +16,12 @@ def load(model):
     return AutoModelForCausalLM.from_pretrained(model, attn_implementation="eager").float().eval()
 
 
+def masked(folder):
+    """transformers' model, given a mask as `generate` gives one. Moshi is not causal without."""
+    model = load(folder)
+    return lambda ids, **more: model(ids, attention_mask=ids.new_ones(ids.shape), **more)
+
+
 def logprobs(model, tokens):
     """For each of `tokens`, the log-probabilities of the token after it."""
     import torch

@@ -33,7 +33,7 @@ def save_tokenizer(folder, kind="PreTrainedTokenizerFast"):
     getattr(hf, kind)(tokenizer_object=words, **special).save_pretrained(folder)
 
 
-def save_llava(folder):
+def save_llava(folder, seed=0):
     import torch
     import transformers as hf
 
@@ -45,11 +45,11 @@ def save_llava(folder):
     )
     hf.CLIPImageProcessor(size=28, crop_size=28).save_pretrained(folder)
     save_tokenizer(folder)
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     return save_random(folder, hf.LlavaForConditionalGeneration(config))
 
 
-def save_qwen2_vl(folder):
+def save_qwen2_vl(folder, seed=0):
     import torch
     import transformers as hf
 
@@ -64,5 +64,5 @@ def save_qwen2_vl(folder):
     )
     hf.Qwen2VLImageProcessor(min_pixels=56 * 56, max_pixels=112 * 112).save_pretrained(folder)
     save_tokenizer(folder, "Qwen2TokenizerFast")
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     return save_random(folder, hf.Qwen2VLForConditionalGeneration(config))

@@ -17,7 +17,8 @@ Shape = Sequence[int]
 
 def changes_nothing(name: str, tensor: Any = None) -> bool:
     """Whether a model may leave this tensor out. Quantisers save biases of zeros."""
-    zeros = tensor is not None and name.endswith(".bias") and not tensor.any()
+    is_bias = tensor is not None and name.endswith(".bias") and not tensor.is_meta
+    zeros = is_bias and not tensor.any()
     return zeros or bool(_DERIVED.search(name))
 
 

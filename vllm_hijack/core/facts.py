@@ -38,6 +38,8 @@ class Facts:
 
     download_dir: str | None = None
     choice: Choice | None = None
+    #: The `hf_config` that the choice was made for. A program may since have put another there.
+    chosen_for: Any = None
     #: The whole checkpoint's config, as against that of a model within it, such as LLaVA's Llama.
     hf_config: Any = None
     #: A config, and whether it is that of an encoder-decoder model. vLLM asks at every step.
@@ -45,7 +47,7 @@ class Facts:
     #: How the Transformers backend runs the model, if it does.
     backend: Plan | None = None
     #: On a GPU, each layer has a window of its own, and vLLM has none for the whole model.
-    own_windows: bool = False
+    own_windows: bool | None = None
     limits: Limits | None = None
     #: Set where a device's SDK loads the model, and keeps one slot of cache for each sequence.
     sdk_load_config: LoadConfig | None = None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Callable
 
 import torch
 
@@ -30,9 +30,8 @@ def audit_first_load(model: Any, model_config: Any, strict: bool) -> None:
     model.load_weights = audited
 
 
-def _audit(model: Any, model_config: Any, strict: bool, load: Any, weights: Weights) -> Any:
-    names: list[str] = []
-    unread: set[str] = set()
+def skippable(model: Any, model_config: Any) -> Callable[[str, torch.Tensor], bool]:
+    """Tells whether the class is right to leave a tensor unread."""
     # Without the first part of the name, which some checkpoints leave out.
     other_stages = [
         f".{name.split('.', 1)[-1]}."
@@ -46,6 +45,14 @@ def _audit(model: Any, model_config: Any, strict: bool, load: Any, weights: Weig
         if model_config.quantization and name.endswith(("k_scale", "v_scale")):
             return True  # for a quantised cache, which may not be in use
         return changes_nothing(name, tensor) or any(part in f".{name}" for part in other_stages)
+
+    return may_be_skipped
+
+
+def _audit(model: Any, model_config: Any, strict: bool, load: Any, weights: Weights) -> Any:
+    names: list[str] = []
+    unread: set[str] = set()
+    may_be_skipped = skippable(model, model_config)
 
     def watch() -> Weights:
         for name, tensor in weights:

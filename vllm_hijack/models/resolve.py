@@ -103,6 +103,13 @@ def settle(model_config: Any) -> None:
 
     vLLM's own questions about the model (multimodal, embedding, pipeline) then get right answers.
     """
+    _routes.pop(model_config, None)
+    facts_of(model_config).choice = None
+    _fit_to_route(model_config)
+    facts_of(model_config).chosen_for = model_config.hf_config
+
+
+def _fit_to_route(model_config: Any) -> None:
     config = model_config.hf_config
     config.architectures = list(getattr(config, "architectures", None) or ())
     _forced()  # a mistyped value is refused now, and not put off like the refusals below

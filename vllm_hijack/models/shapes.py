@@ -35,11 +35,11 @@ _LAYERS = {
     "vision_config": re.compile(r"\bvision_model\.encoder\.layers\.(\d+)\."),
 }
 # What torch and vLLM's classes raise for a shape.
-_MISFITS = (AssertionError, RuntimeError, IndexError, ValueError)
+MISFITS = (AssertionError, RuntimeError, IndexError, ValueError)
 
 
 def check_first_load(model: Any, model_config: Any) -> None:
-    """Later calls are left alone: a trainer's tensors may be laid out as it likes."""
+    """Later calls are a trainer's, which `updates` checks."""
     load, done = model.load_weights, False
 
     def checked(weights: Weights) -> Any:
@@ -69,7 +69,7 @@ class _Load:
                 return load(self._watch(weights))
             except (HijackError, torch.cuda.OutOfMemoryError):
                 raise
-            except (KeyError, *_MISFITS) as error:
+            except (KeyError, *MISFITS) as error:
                 if self.current:
                     self._blame(*self.current, error)
                 raise
@@ -100,7 +100,7 @@ class _Load:
     def _fill(self, name: str, loader: Any, parameter: Any, tensor: Any, *a: Any, **k: Any) -> Any:
         owner, _, leaf = name.rpartition(".")
         part = a[0] if a else k.get("loaded_shard_id")
-        wanted = _stored_shape(self.model.get_submodule(owner), leaf, parameter, loader, part)
+        wanted = stored_shape(self.model.get_submodule(owner), leaf, parameter, loader, part)
         if wanted and tensor.numel() > math.prod(wanted):
             self._misfit(self._name_of(tensor) or name, tensor.shape, wanted)
             self.check.finish()
@@ -108,7 +108,7 @@ class _Load:
             return loader(parameter, tensor, *a, **k)
         except (HijackError, torch.cuda.OutOfMemoryError):
             raise
-        except _MISFITS as error:
+        except MISFITS as error:
             self._misfit(self._name_of(tensor) or name, tensor.shape, wanted, error)
             self.check.finish()
 
@@ -147,9 +147,7 @@ def _through(parameter: Any, fill: Any) -> Iterator[None]:
         vars(parameter)[key] = loader
 
 
-def _stored_shape(
-    layer: Any, leaf: str, parameter: Any, loader: Any, part: Any
-) -> list[int] | None:
+def stored_shape(layer: Any, leaf: str, parameter: Any, loader: Any, part: Any) -> list[int] | None:
     """The shape of the whole tensor for this part of a parameter, if that can be known."""
     if is_lazy(parameter) or any(getattr(parameter, flag, False) for flag in _OWN_LAYOUT):
         return None

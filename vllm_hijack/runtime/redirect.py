@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Callable
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from vllm_hijack.runtime.device import home
+from vllm_hijack.runtime.device import home, is_host
 
 
 class CudaRedirect(TorchFunctionMode):
@@ -25,7 +27,21 @@ class CudaRedirect(TorchFunctionMode):
             kwargs = {**kwargs, "device": self._device}
         elif func is torch.device and args and _is_cuda(args[0]):
             args = (self._device,)
+        elif func is torch.Tensor.cuda:
+            return args[0].to(self._device)
         return func(*args, **kwargs)
+
+
+@contextmanager
+def cuda_generator_redirected() -> Iterator[None]:
+    """For the while, `torch.cuda`'s random generator is that of the profile's device."""
+    own = torch if is_host(home()) else getattr(torch, home().type)
+    before = {n: getattr(torch.cuda, n) for n in ("get_rng_state", "set_rng_state", "manual_seed")}
+    vars(torch.cuda).update({name: getattr(own, name) for name in before})
+    try:
+        yield
+    finally:
+        vars(torch.cuda).update(before)
 
 
 def _is_cuda(device: object) -> bool:

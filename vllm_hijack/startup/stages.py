@@ -24,7 +24,7 @@ from vllm_hijack.core.facts import facts_of
 from vllm_hijack.core.log import logger
 from vllm_hijack.core.settings import exported
 from vllm_hijack.layer import active_profile, on
-from vllm_hijack.startup import quiet
+from vllm_hijack.startup import embedders, quiet
 
 # transformers asks whether CUDA is there. Asked the usual way, that spoils it for forked workers.
 _FORK_SAFE = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
@@ -69,9 +69,7 @@ def make_model_config(original: Any, self: Any) -> Any:
 def read_config(original: Any, model: Any, trust_remote_code: bool, *a: Any, **k: Any) -> Any:
     """4. Read config.json, while the patches in `patches/config` act on transformers."""
     from vllm_hijack.checkpoint import remote, values
-    from vllm_hijack.checkpoint.config import normalise
     from vllm_hijack.models.native.configs import lent_to_transformers
-    from vllm_hijack.models.windows import hide_from_vllm
 
     from vllm.transformers_utils.config import ConfigFormat
 
@@ -88,13 +86,20 @@ def read_config(original: Any, model: Any, trust_remote_code: bool, *a: Any, **k
         config = original(*call.args, **call.kwargs, **where)
     if on("registry.kernel_names") and not trust_remote_code:
         remote.drop_kernel_names(config)
+    # From 0.6.4 the rope arguments are among the keywords.
+    _complete(config, {**call.arguments, **call.kwargs})
+    return config
+
+
+def _complete(config: Any, arguments: dict[str, Any] | None = None) -> None:
+    from vllm_hijack.checkpoint.config import normalise
+    from vllm_hijack.models.windows import hide_from_vllm
+
     if on("attention.gemma2_context"):
         hide_from_vllm(config)
     if on("config.normalise"):
-        # From 0.6.4 the rope arguments are among the keywords.
-        normalise(config, {**call.arguments, **call.kwargs})
+        normalise(config, arguments or {})
         configs.name_rope_kinds(config)
-    return config
 
 
 def choose_dtype(original: Any, config: Any, dtype: Any) -> Any:
@@ -143,7 +148,7 @@ def choose_route(original: Any, self: Any, limit_mm_per_prompt: Any) -> Any:
 def check_engine(original: Any, self: Any) -> None:
     """8. All of the engine's configs are made. Refuse what can't run, and complete the facts."""
     from vllm_hijack.checkpoint import files
-    from vllm_hijack.models import resolve
+    from vllm_hijack.models import resolve, windows
     from vllm_hijack.models.backend.engine import fit
     from vllm_hijack.serving.arrival import Limits
     from vllm_hijack.startup import refusals
@@ -151,6 +156,13 @@ def check_engine(original: Any, self: Any) -> None:
     if not configs.is_whole(self):
         return original(self)
     model, staged = self.model_config, []
+    with exported(_FORK_SAFE):
+        replaced = on("config.own_parts") and embedders.adopt(model, _complete)
+    # An engine that was put together by hand has had no stage 3.
+    if late := on("attention.gpu_windows") and facts_of(model).own_windows is None:
+        facts_of(model).own_windows = windows.need_their_own(model, embedders.as_arguments(self))
+    if replaced or (late and facts_of(model).own_windows):
+        self.cache_config.sliding_window = model.get_sliding_window()
     built_here = configs.models_of(self) if registry.builds_torch_model(self) else []
     for own in built_here if on("registry.configure") else ():
         route = resolve.route_of(own)
@@ -182,6 +194,16 @@ def check_engine(original: Any, self: Any) -> None:
         facts_of(model).limits = Limits.of(self)
 
 
+def check_parts(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+    """8, for an engine whose configs were never together, or whose `hf_config` is new since."""
+    given = configs.given_to(original, (self, *args), kwargs)
+    facts = facts_of(given.model_config)
+    if facts.hf_config is not given.model_config.hf_config:
+        facts.hf_config = None
+        check_engine(lambda _: None, given)
+    original(self, *args, **kwargs)
+
+
 def load_tokenizer(original: Any, tokenizer_name: Any, *args: Any, **kwargs: Any) -> Any:
     """9. Load the tokenizer, while config.tokenizer_files acts on transformers."""
     from vllm_hijack.checkpoint.tokenizer import accept_padding_side
@@ -200,23 +222,19 @@ def load_model(original: Any, **parts: Any) -> Any:
     """11. Build the model by stage 12, and fill it with the checkpoint's tensors."""
     from vllm_hijack.checkpoint.files import naming_the_file
     from vllm_hijack.checkpoint.heads import untie_if_different
-    from vllm_hijack.models import resolve, windows
-    from vllm_hijack.runtime.gpu.layers import keep_scales
+    from vllm_hijack.models import resolve
 
     given = configs.given_to(original, (), parts)
+    if on("config.own_parts"):
+        embedders.adopt(given.model_config, _complete)
     source = given.model_config, given.load_config
     with naming_the_file(*source) if on("registry.weight_files") else nullcontext():
         # The Transformers backend unties as it loads.
         if on("registry.own_head") and not resolve.route_of(given.model_config).hf_class:
             untie_if_different(*source)
         model = original(**parts)
-    # An engine that was put together by hand has had no stage 3.
-    own = facts_of(given.model_config).own_windows or given.model_config.disable_sliding_window
-    if on("attention.layer_windows") or (on("attention.gpu_windows") and own):
-        windows.set_windows(model, given.model_config)
-    if on("attention.own_scale"):
-        chunked = getattr(given.scheduler_config, "chunked_prefill_enabled", False)
-        keep_scales(model, chunked or getattr(given.cache_config, "enable_prefix_caching", False))
+    if given.load_config.load_format == "tensorizer":  # which may build the class by itself
+        _fit_attention(model, given)
     return model
 
 
@@ -224,10 +242,10 @@ def build_model(original: Any, *args: Any, **kwargs: Any) -> Any:
     """12. Build the class that registry.resolve gives, and set up the way in for its tensors.
 
     They pass the repairs, then the older layout, and then the check of shapes and the audit, which
-    see the class's own names.
+    see the class's own names. A trainer's tensors are checked before all that.
     """
     from vllm_hijack.checkpoint.values import naming_sizes
-    from vllm_hijack.models import audit, repairs, resolve, rotary, shapes, weights
+    from vllm_hijack.models import audit, repairs, resolve, rotary, shapes, updates, weights
 
     given = configs.given_to(original, args, kwargs)
     config, outermost = given.model_config, configs.is_outermost(given)
@@ -239,7 +257,9 @@ def build_model(original: Any, *args: Any, **kwargs: Any) -> Any:
     ):
         model = original(*args, **kwargs)
     # Under these formats the first `load_weights` is a trainer's, and may be partial.
-    reads = outermost and given.load_config.load_format not in ("dummy", "sharded_state")
+    form = given.load_config.load_format
+    unread = isinstance(form, str) and form.startswith(("dummy", "sharded_state"))
+    reads = outermost and not unread
     loads, family = hasattr(model, "load_weights"), families.by_type(config.hf_config.model_type)
     # The Transformers backend makes these checks in its own loader.
     checked = loads and reads and not resolve.route_of(config).hf_class
@@ -255,7 +275,24 @@ def build_model(original: Any, *args: Any, **kwargs: Any) -> Any:
         )
         build.repair(families.by_module(module))
         rotary.set_rotary(model, config)
+    if outermost:
+        _fit_attention(model, given)
+    if on("training.updates") and loads and outermost:
+        updates.accept(model, config, given.cache_config, loading=reads)
     return model
+
+
+def _fit_attention(model: Any, given: Any) -> None:
+    from vllm_hijack.models import windows
+    from vllm_hijack.runtime.gpu.layers import keep_scales
+
+    own = facts_of(given.model_config).own_windows or given.model_config.disable_sliding_window
+    if on("attention.layer_windows") or (on("attention.gpu_windows") and own):
+        windows.set_windows(model, given.model_config)
+    if on("attention.own_scale"):
+        scheduler = getattr(given, "scheduler_config", None)
+        chunked = getattr(scheduler, "chunked_prefill_enabled", False)
+        keep_scales(model, chunked or getattr(given.cache_config, "enable_prefix_caching", False))
 
 
 # 13. executor.cache_size sizes the KV cache and executor.lazy_cache allocates it. With static

@@ -11,9 +11,10 @@ from torch import nn
 from torch.nn.functional import pad
 
 from vllm_hijack.compat.configs import also_from_vllm_config
-from vllm_hijack.models.backend import own_cache, packed, sharding, weights
+from vllm_hijack.models.backend import own_cache, packed, sharding
 from vllm_hijack.models.backend.build import build_empty
 from vllm_hijack.models.backend.plan import Plan
+from vllm_hijack.models.backend.weights import allocate, load
 from vllm_hijack.runtime.gpu.layers import extended
 
 from vllm.attention import Attention
@@ -39,7 +40,7 @@ class TransformersModel(nn.Module):
         self.rank = get_tensor_model_parallel_rank()
         ranks = get_tensor_model_parallel_world_size()
         sharding.split(self.model, self.plan.splits, self.rank, ranks)
-        weights.allocate(self.model)
+        allocate(self.model)
         self.vocab_size = config.get_text_config().vocab_size
         self.logits_processor = LogitsProcessor(self.vocab_size, logits_as_input=True)
         self.sampler = Sampler()
@@ -47,8 +48,8 @@ class TransformersModel(nn.Module):
     def sample(self, logits: torch.Tensor, sampling_metadata: Any) -> Any:
         return self.sampler(logits, sampling_metadata)
 
-    def load_weights(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
-        weights.load(self.model, tensors)
+    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
+        load(self.model, weights)
 
 
 class PagedModel(TransformersModel):
@@ -97,7 +98,8 @@ class PagedModel(TransformersModel):
     def compute_logits(self, hidden_states: torch.Tensor, sampling_metadata: Any) -> Any:
         rows = hidden_states.index_select(0, sampling_metadata.selected_token_indices)
         logits = self.model.get_output_embeddings()(rows)[:, : self.vocab_size]
-        if self.rank:
+        # Where each rank runs an engine of its own, as in verl, each one samples.
+        if self.rank and self.logits_processor.use_gather:
             return None
         logits = packed.finish_logits(logits, self.plan.logit_scale, self.plan.logit_cap)
         return self.logits_processor(None, logits, sampling_metadata)

@@ -40,14 +40,13 @@ def load(model: Any, weights: Iterable[tuple[str, Tensor]]) -> None:
     """Fill every parameter, or raise UnsupportedError naming what is missing or left over."""
     targets = model.state_dict(keep_vars=True)
     buffers = dict(model.named_buffers(remove_duplicate=False))
-    ignored = [*(model._keys_to_ignore_on_load_unexpected or ()), *_draft_layers(model.config)]
     filled: set[Tensor] = set()
     check = Check(type(model).__name__)
     for saved, tensor in weights:
-        names = _names_for(model, saved)
+        names = names_for(model, saved)
         if name := next((name for name in names if name in targets), None):
             filled.add(_copy(model, name, tensor, filled, check))
-        elif not any(n in buffers or any(re.search(p, n) for p in ignored) for n in names):
+        elif buffers.keys().isdisjoint(names) and not is_ignored(model, names):
             check.unread(saved)
     # A buffer that the model computed needs no tensor, but one left at zero was to be learnt.
     check.missing = [
@@ -58,6 +57,11 @@ def load(model: Any, weights: Iterable[tuple[str, Tensor]]) -> None:
     check.finish()
 
 
+def is_ignored(model: Any, names: list[str]) -> bool:
+    patterns = [*(model._keys_to_ignore_on_load_unexpected or ()), *_draft_layers(model.config)]
+    return any(re.search(pattern, name) for pattern in patterns for name in names)
+
+
 def _draft_layers(config: Any) -> list[str]:
     """Patterns of the layers for multi-token prediction, which are stored after the model's own."""
     text = config.get_text_config()
@@ -65,15 +69,29 @@ def _draft_layers(config: Any) -> list[str]:
     return [rf"\blayers\.{text.num_hidden_layers + index}\." for index in range(count)]
 
 
-def _copy(model: Any, name: str, tensor: Tensor, filled: set[Tensor], check: Check) -> Tensor:
+def place_of(model: Any, name: str) -> tuple[Any, str]:
     path, _, leaf = name.rpartition(".")
-    owner = model.get_submodule(path)
+    return model.get_submodule(path), leaf
+
+
+def whole_shape(layer: Any, leaf: str) -> list[int]:
+    return layer.whole_shape(leaf) if _is_split(layer) else list(getattr(layer, leaf).shape)
+
+
+def own_part(layer: Any, leaf: str, whole: Tensor) -> Tensor:
+    return layer.part_of(leaf, whole) if _is_split(layer) else whole
+
+
+def _is_split(layer: Any) -> bool:
+    return isinstance(layer, Linear) and layer.ranks > 1
+
+
+def _copy(model: Any, name: str, tensor: Tensor, filled: set[Tensor], check: Check) -> Tensor:
+    owner, leaf = place_of(model, name)
     target = getattr(owner, leaf)
-    split = isinstance(owner, Linear) and owner.ranks > 1
-    if not check.shape_fits(name, tensor.shape, owner.whole_shape(leaf) if split else target.shape):
+    if not check.shape_fits(name, tensor.shape, whole_shape(owner, leaf)):
         return target
-    if split:
-        tensor = owner.part_of(leaf, tensor)
+    tensor = own_part(owner, leaf, tensor)
     if target in filled:
         if same(target, tensor, target.dtype):
             return target
@@ -83,7 +101,7 @@ def _copy(model: Any, name: str, tensor: Tensor, filled: set[Tensor], check: Che
     return target.copy_(tensor)
 
 
-def _names_for(model: Any, saved: str) -> list[str]:
+def names_for(model: Any, saved: str) -> list[str]:
     """What the model may call a tensor: transformers renames, and saves base models bare."""
     renamed = saved
     for old, new in {**_OLD_NAMES, **model._checkpoint_conversion_mapping}.items():

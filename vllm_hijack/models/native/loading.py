@@ -11,7 +11,7 @@ from vllm_hijack.checkpoint.tensors import Check
 from vllm_hijack.core.errors import UnsupportedError
 
 from vllm.model_executor.model_loader.weight_utils import default_weight_loader
-from vllm.model_executor.models.utils import PPMissingLayer
+from vllm.model_executor.models.utils import get_pp_missing_layer_names
 
 #: By a checkpoint's projection: the fused one that holds it, and vLLM's name for its part.
 FUSED: dict[str, tuple[str, Any]] = {
@@ -35,9 +35,10 @@ _CACHE_SCALES = {
 def load(model: Any, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
     """Raises UnsupportedError, naming the tensor, if the model has no place for one."""
     parameters = dict(model.named_parameters())
-    skipped = [f"{name}." for name, own in model.named_modules() if type(own) is PPMissingLayer]
+    # vLLM remembers these, and a trainer may call this once for each tensor.
+    skipped = get_pp_missing_layer_names(model)
     if model.config.tie_word_embeddings:
-        skipped.append("lm_head.weight")
+        skipped = [*skipped, "lm_head.weight"]
     check = Check(type(model).__name__)
     for stored, tensor in weights:
         name = model.own_name(stored)

@@ -78,7 +78,7 @@ def _fold_scale(impl: Any, always: bool) -> None:
     usual, own = copy.copy(impl), impl.forward
     usual.scale = impl.head_size**-0.5
     factor = impl.scale / usual.scale
-    if abs(factor - 1) < 1e-6:
+    if abs(factor - 1) < 1e-6 or "forward" in vars(impl):  # or it is folded already
         return
 
     def forward(query: Any, key: Any, value: Any, cache: Any, step: Any, *a: Any, **k: Any) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -54,6 +54,12 @@ class StaticModel(nn.Module):
 
     def sample(self, logits: torch.Tensor, sampling_metadata: Any) -> Any:
         return self.inner.sample(logits, sampling_metadata)
+
+    def load_weights(self, weights: Any) -> NoReturn:
+        raise UnsupportedError(
+            "A model on the XLA route can't take new weights, since torch-xla may write a part of "
+            "a tensor wrongly. Start a new engine, or choose another profile."
+        )
 
     @xla.tracing()
     def warm_up(self, kv_caches: list[torch.Tensor], swap_caches: list[torch.Tensor]) -> None:

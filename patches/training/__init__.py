@@ -1,0 +1,1 @@
+"""What a trainer needs, which changes the weights of a running engine."""
