@@ -70,13 +70,14 @@ setup(
     install_requires=["wrapt>=1.14", "packaging>=20", "tomli>=1.1; python_version < '3.11'"],
     extras_require={
         "vllm062": ["vllm==0.6.2", *BESIDE_VLLM],
-        "vllm063": ["vllm==0.6.3.post1", *BESIDE_VLLM],
+        "vllm063": ["vllm>=0.6.3,<=0.6.3.post1", *BESIDE_VLLM],  # verl takes only the first
         "vllm064": ["vllm==0.6.4.post1", *BESIDE_VLLM],
         "xla": ["torch-xla==2.4.0"],
         "xla25": ["torch-xla==2.5.1"],
         # From AWS's index. The floors are above PyPI's placeholders and below any deployment's.
         "neuron": ["torch-neuronx>=1.13.1", "transformers-neuronx>=0.12"],
         "bench": ["llama-cpp-python", "matplotlib"],
+        "embedders": ["verl==0.2.0.post2", "lm-eval[api]==0.4.13; python_version >= '3.10'"],
         "dev": [
             "build",
             "httpx",

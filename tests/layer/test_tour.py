@@ -90,7 +90,8 @@ def test_own_code_a_newer_config_an_adapter_and_a_guide(results, tiny):
 
 
 def test_every_group_was_applied(results):
-    assert {id.partition(".")[0] for id in results["applied"]} == {p.group for p in PATCHES}
+    groups = {patch.group for patch in PATCHES} - {"verl"}  # which nothing here imports
+    assert {id.partition(".")[0] for id in results["applied"]} == groups
 
 
 def test_the_server(chat, root):
