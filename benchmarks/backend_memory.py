@@ -9,23 +9,17 @@ until its first tokens. Linux only.
 from __future__ import annotations
 
 import os
-import re
 import sys
-from pathlib import Path
 
 os.environ.update(
     VLLM_HIJACK_ROUTE="transformers", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1"
 )
 
+from resident import status
+
 import vllm_hijack  # noqa: F401
 
 from vllm import LLM, SamplingParams
-
-
-def status(field: str) -> int:
-    found = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    assert found
-    return int(found[1]) << 10
 
 
 def main(model: str = "HuggingFaceTB/SmolLM2-360M-Instruct", dtype: str = "bfloat16") -> None:
