@@ -22,12 +22,13 @@ from vllm_hijack.layer import plan_for
 
 def targets():
     sources, found = Sources(), {}
-    for target in (t for d in plan_for(Settings(), load_packs()).selected for t in d.patch.targets):
-        definition = sources.find(target)
-        thing = importlib.import_module(definition.module)
-        for name in definition.attributes:
-            thing = inspect.getattr_static(thing, name)
-        found[target] = thing
+    for patch in (decision.patch for decision in plan_for(Settings(), load_packs()).selected):
+        for target in patch.targets:
+            module, _, names = sources.locate(target, keep=1)
+            thing = importlib.import_module(module)
+            for name in names:
+                thing = inspect.getattr_static(thing, name, None)  # a patch may add it
+            found[target] = thing
     return found
 """
 
