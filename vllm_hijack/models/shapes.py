@@ -132,10 +132,15 @@ def _past_the_last_layer(name: str, config: Any) -> bool:
     return False
 
 
+def loader_key(parameter: Any) -> str:
+    """Where the parameter keeps its loader. vLLM's own classes of parameter have a property."""
+    return "_weight_loader" if "_weight_loader" in vars(parameter) else "weight_loader"
+
+
 @contextmanager
 def _through(parameter: Any, fill: Any) -> Iterator[None]:
     """For the while, have `fill` stand around the parameter's loader."""
-    key = "_weight_loader" if "_weight_loader" in vars(parameter) else "weight_loader"
+    key = loader_key(parameter)
     if key not in vars(parameter):  # a method of the parameter's class
         yield
         return

@@ -1,7 +1,4 @@
-"""Empty the prefix cache, whose keys and values were computed with weights that have changed.
-
-Planning imports this file, so vLLM is imported only inside its functions.
-"""
+"""Empty the prefix cache, whose keys and values were computed with weights that have changed."""
 
 from __future__ import annotations
 

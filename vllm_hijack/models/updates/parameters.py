@@ -9,6 +9,8 @@ from typing import Any
 
 from torch import nn
 
+from vllm_hijack.models.shapes import loader_key
+
 #: A parameter's name, its layer, and its name within that layer.
 Place = tuple[str, Any, str]
 
@@ -55,8 +57,7 @@ class Parameters:
         for _, layer, leaf in self.places():
             parameter = layer._parameters.get(leaf)
             if parameter is not None:
-                own = vars(parameter)
-                key = "_weight_loader" if "_weight_loader" in own else "weight_loader"
+                own, key = vars(parameter), loader_key(parameter)
                 known[id(parameter)] = layer, leaf, own.get(key)
                 before.append((own, key, own.get(key)))
                 own[key] = loader
