@@ -36,6 +36,7 @@ PREFIXES = {"enable_prefix_caching": True}
 MANAGERS = {"default": {}, "chunks": {"enable_chunked_prefill": True, "max_num_batched_tokens": 32}}
 if not since("0.6.3"):
     MANAGERS["v2"] = {"use_v2_block_manager": True}
+PREEMPTIONS = ("recompute", "swap")
 UP = "model.layers.0.mlp.up_proj.weight"
 
 
@@ -162,6 +163,25 @@ def with_prefixes(first, second, **arguments):
     return seen
 
 
+def beside_preemption(first, second, mode, **arguments):
+    """The update comes while a request is preempted, and another arrives after it."""
+    sizes = {"max_model_len": 128, "max_num_seqs": 4, "num_gpu_blocks_override": 12}
+    llm = make_llm(first, preemption_mode=mode, **sizes, **PREFIXES, **arguments)
+    engine, done = llm.llm_engine, {}
+    for name in range(3):
+        prompt = {"prompt_token_ids": [5 + name, *FEW[-1][:40]] if name else FEW[-1][:40]}
+        engine.add_request(str(name), prompt, sampling(max_tokens=60))
+    while not engine.scheduler[0].num_cumulative_preemption:
+        assert engine.has_unfinished_requests(), "none was preempted"
+        engine.step()
+    model_of(llm).load_weights(state_of(second))
+    engine.add_request("new", {"prompt_token_ids": FEW[-1]}, sampling())
+    while engine.has_unfinished_requests():
+        done.update({own.request_id: own for own in engine.step()})
+    lengths = [len(done[str(name)].outputs[0].token_ids) for name in range(3)]
+    return lengths, completions([done["new"]])
+
+
 def everything(pairs, adapters):
     results = {}
     for kind, pair in pairs.items():
@@ -171,6 +191,8 @@ def everything(pairs, adapters):
         results[kind, "lora"] = attempt(with_adapter, *pairs[kind], adapter)
     for name, own in MANAGERS.items():
         results[name] = attempt(with_prefixes, *pairs["llama"], max_model_len=128, **own)
+        for mode in PREEMPTIONS:
+            results[name, mode] = attempt(beside_preemption, *pairs["llama"], mode, **own)
     for kind, pair in pairs.items():
         results[kind, "ranks"] = attempt(on_ranks, *pair, tensor_parallel_size=2)
     results["stages"] = attempt(in_stages, *pairs["qwen3"])
@@ -281,6 +303,14 @@ def test_a_request_under_way_ends_and_leaves_nothing_stale(results, pairs, manag
     assert seen["beside"][0] == 30
     assert_matches(pairs["llama"][0], seen["beside"][1])
     assert seen["free"] == 16
+
+
+@pytest.mark.parametrize("mode", PREEMPTIONS)
+@pytest.mark.parametrize("manager", MANAGERS)
+def test_preempted_requests_end_and_leave_nothing_stale(results, pairs, manager, mode):
+    lengths, new = outcome(results[manager, mode])
+    assert lengths == [60] * 3
+    assert_matches(pairs["llama"][1], new)
 
 
 @pytest.mark.parametrize("patch", SYMPTOMS)
