@@ -6,7 +6,7 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence, Set
 from typing import Any, Callable
 
 import wrapt
@@ -124,22 +124,31 @@ def clear_cache(thing: Any) -> None:
         clear()
 
 
-def rebind(swaps: Iterable[tuple[str, Any, Any]], package: str) -> None:
+def rebind(swaps: Iterable[tuple[str, Any, Any]], package: str, skip: Container[str] = ()) -> None:
     """For each `(name, old, new)`, point the module-level names that hold `old` at `new`.
 
-    A value such as `True` is rebound only under its own name, and only within `package`.
+    A value such as `True` is rebound only under its own name, and only within `package`. `skip`
+    names modules that are known to hold none.
     """
     by_identity = {id(old): (name, old, new) for name, old, new in swaps}
     if not by_identity:
         return
-    for module_name, module in list(sys.modules.items()):
-        if not issubclass(type(module), types.ModuleType):
-            continue
-        namespace = object.__getattribute__(module, "__dict__")  # leaves lazy modules asleep
-        if by_identity.keys().isdisjoint(list(map(id, namespace.values()))):
-            continue  # as nearly all of some thousand modules do
+    for module_name, namespace in _holders(by_identity.keys(), skip):
         for key in [k for k, value in list(namespace.items()) if id(value) in by_identity]:
             name, old, new = by_identity[id(namespace[key])]
             related = key == name and module_name.partition(".")[0] == package
             if related or not isinstance(old, _SHARED):
                 namespace[key] = new
+
+
+def modules_without(things: Iterable[Any]) -> set[str]:
+    """The imported modules that have none of these among their globals, as nearly all have."""
+    return {*sys.modules} - {name for name, _ in _holders(set(map(id, things)), ())}
+
+
+def _holders(ids: Set[int], skip: Container[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    for name, module in list(sys.modules.items()):
+        if name not in skip and issubclass(type(module), types.ModuleType):
+            namespace = object.__getattribute__(module, "__dict__")  # leaves lazy modules asleep
+            if not ids.isdisjoint(list(map(id, namespace.values()))):
+                yield name, namespace

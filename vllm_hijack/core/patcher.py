@@ -6,11 +6,12 @@ import functools
 import inspect
 import sys
 from collections import defaultdict
+from collections.abc import Container
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any, Callable, Literal
 
-from vllm_hijack.core.binding import Binding, clear_cache, rebind
+from vllm_hijack.core.binding import Binding, clear_cache, modules_without, rebind
 from vllm_hijack.core.errors import PatchError
 from vllm_hijack.core.finder import Loader
 from vllm_hijack.core.log import logger
@@ -52,7 +53,7 @@ class _PatchedModule:
     #: By patch id and target. None where the patch stepped aside for other code.
     by_target: dict[tuple[str, str], Binding | None]
 
-    def switch(self, on: bool) -> None:
+    def switch(self, on: bool, skip: Container[str]) -> None:
         for binding in self.bindings:
             binding.set() if on else binding.unset()
         swaps = [
@@ -60,7 +61,7 @@ class _PatchedModule:
             for b in self.bindings
             if isinstance(b.owner, _Globals)
         ]
-        rebind(swaps, package=self.name.partition(".")[0])
+        rebind(swaps, self.name.partition(".")[0], skip)
         for name in {name for b in self.bindings for p in b.patches for name in p.clears}:
             cache = _loaded(name)
             cache.clear() if isinstance(cache, dict) else clear_cache(cache)
@@ -88,8 +89,14 @@ class Patcher:
                         f"Patch {patch.id} comes too late: {name} is already imported. Import "
                         "vllm_hijack before vllm, or set VLLM_HIJACK_PROFILE."
                     )
+        # One search of some thousand modules serves them all.
+        skip = modules_without(
+            vars(sys.modules[name]).get(definition.attributes[0])
+            for name in loaded
+            for *_, definition in self._work[name]
+        )
         for name in loaded:
-            self.module_ran(name, vars(sys.modules[name]))
+            self.module_ran(name, vars(sys.modules[name]), skip)
 
     def watches(self, name: str) -> bool:
         return name in self._work
@@ -97,7 +104,7 @@ class Patcher:
     def script_code(self, name: str) -> CodeType | None:
         return code_with_hook([d for *_, d in self._work[name]]) if self.watches(name) else None
 
-    def module_ran(self, name: str, namespace: dict[str, Any]) -> None:
+    def module_ran(self, name: str, namespace: dict[str, Any], skip: Container[str] = ()) -> None:
         if not self.watches(name):
             return
         # After a reload, the earlier bindings are to objects that the module no longer holds.
@@ -105,7 +112,7 @@ class Patcher:
         module = _PatchedModule(name, namespace, [], {})
         try:
             self._bind(module)
-            module.switch(on=True)
+            module.switch(True, skip)
         except Exception as error:
             for binding in module.bindings:
                 binding.unset()
@@ -119,8 +126,9 @@ class Patcher:
         self._patched.append(module)
 
     def undo(self) -> None:
+        skip = modules_without(b.patched for module in self._patched for b in module.bindings)
         while self._patched:
-            self._patched.pop().switch(on=False)
+            self._patched.pop().switch(False, skip)
 
     def status(self) -> list[PatchStatus]:
         return sorted(map(self._status, self.plan.decisions), key=lambda status: status.id)
