@@ -1,5 +1,6 @@
 """The other end of `process.fresh`."""
 
+import gc
 import importlib.util
 import pickle
 import sys
@@ -7,6 +8,7 @@ from pathlib import Path
 
 if __name__ == "__main__":
     del sys.path[0]
+    gc.set_threshold(100_000)  # at the usual 700, collecting takes a tenth of vLLM's import
     import vllm_hijack  # noqa: F401
 
     exchange = Path(sys.argv[1])

@@ -1,19 +1,24 @@
 """Show that a patch is needed: a check passes with it, and fails with it skipped."""
 
+import gc
 import os
 import re
 import time
+from unittest import mock
 
 import pytest
 
 from support.engines import Failure, attempt, outcome
 from support.releases import RELEASE
 from vllm_hijack.core.errors import PatchError
+from vllm_hijack.core.source import Sources
 from vllm_hijack_patches import PATCHES
 
 #: Two symptoms that many patches share.
 NOT_REFUSED, WRONG_RESULT = "it was not refused", r"assert worst_error\(.* < TOLERANCE"
 _NOT_HERE = {patch.id: patch.excuse(RELEASE) for patch in PATCHES if patch.excuse(RELEASE)}
+#: vLLM's files don't change while a process runs, and parsing them is most of a plan's time.
+_SOURCES = Sources()
 
 
 def skip_patches(ids):
@@ -26,7 +31,9 @@ def skip_patches(ids):
         vllm_hijack.undo()
     # Running a failed step again in parts would hide or soften most symptoms.
     os.environ["VLLM_HIJACK_SKIP"] = ids and f"{ids},requests.fail_alone"
-    vllm_hijack.apply()
+    with mock.patch("vllm_hijack.core.plan.Sources", return_value=_SOURCES):
+        vllm_hijack.apply()
+    gc.freeze()  # no engine is alive, and every later collection would go over those trees
 
 
 def with_and_without(checks, *args):
