@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 import threading
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
+from typing import Any
 
 from vllm_hijack.compat import dependencies, engines, gpus, release
 from vllm_hijack.core import detect, vendor
@@ -139,6 +140,15 @@ def active_profile() -> Profile:
 def on(patch_id: str) -> bool:
     """Whether the plan in force selects this patch."""
     return _state.patcher is not None and patch_id in _state.patcher.plan.ids
+
+
+def repair_import(module: str) -> AbstractContextManager[Any]:
+    """This may come before vLLM's import, and makes no plan: the variables may yet change."""
+    from vllm_hijack.compat.guided_imports import repaired
+
+    settings = _state.settings if _state.started else Settings.read()
+    is_skipped = {"dependencies", "dependencies.guided_imports"} & {*settings.skip}
+    return nullcontext() if is_skipped or settings.profile == "off" else repaired(module)
 
 
 def handover() -> dict[str, str]:

@@ -14,9 +14,10 @@ from vllm_hijack import around
     expect=("(guided_decoding_backend, guided_options, tokenizer)", "(guided_params, tokenizer)"),
 )
 def guided_imports(original: Any, *args: Any, **kwargs: Any) -> Any:
-    """For `LLM.generate`, import outlines without pyairports, and the enforcer on new transformers.
+    """Import outlines without pyairports, and the enforcer on new transformers.
 
-    It also bounds outlines' cache on disk. `serving.guides` does the same for the server.
+    That holds for a program's own imports too. For `LLM.generate` it also bounds outlines' cache on
+    disk. `serving.guides` does the same for the server.
     """
     from vllm_hijack.serving import drift
 

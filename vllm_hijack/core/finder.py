@@ -12,6 +12,7 @@ from _thread import get_ident
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
+    from contextlib import AbstractContextManager
     from importlib.machinery import ModuleSpec
     from types import CodeType, ModuleType
     from typing import Any, Protocol
@@ -22,12 +23,18 @@ if TYPE_CHECKING:
         def script_code(self, name: str) -> CodeType | None: ...
 
 
+#: Packages that vLLM pins and that no longer import by themselves. Programs import them too.
+_BROKEN = ("outlines", "lmformatenforcer.integrations.transformers")
+
+
 class Finder:
     """Leaves finding to the other finders, and puts a `Loader` on the modules that matter."""
 
     def __init__(self) -> None:
         self.before_vllm: Callable[[], None] = lambda: None
         self.listener: Listener | None = None
+        #: Gives what surrounds the running of a broken module.
+        self.repair: Callable[[str], AbstractContextManager[Any]] | None = None
         self._finding: set[tuple[int, str]] = set()
 
     def arm(self, before_vllm: Callable[[], None]) -> None:
@@ -46,7 +53,9 @@ class Finder:
     ) -> ModuleSpec | None:
         # Nothing starts here: libraries probe for vLLM with find_spec and never import it.
         key = (get_ident(), name)
-        wanted = _in_vllm(name) or (self.listener and self.listener.watches(name))
+        wanted = (
+            _in_vllm(name) or name in _BROKEN or (self.listener and self.listener.watches(name))
+        )
         if not wanted or key in self._finding:
             return None
         self._finding.add(key)  # another finder that delegates, as wrapt's does, calls back
@@ -75,7 +84,11 @@ class Loader:
         if _in_vllm(self._name):
             self._finder.before_vllm()
         module.__loader__ = self._loader  # pkg_resources goes by the loader's type
-        self._loader.exec_module(module)
+        if self._name in _BROKEN and self._finder.repair:
+            with self._finder.repair(self._name):
+                self._loader.exec_module(module)
+        else:
+            self._loader.exec_module(module)
         if self._finder.listener:
             self._finder.listener.module_ran(self._name, vars(module))
 
