@@ -13,6 +13,7 @@ BESIDE_VLLM = [
     "pyarrow<21",  # later ones break the datasets that resolves here, then numpy 1.x
     "setuptools",  # triton imports it without declaring it
 ]
+GUIDANCE = "llguidance>=1.9,<2; python_version >= '3.10'"
 
 # A plain shared library, for ctypes: it uses nothing of Python's or torch's. Without a compiler
 # the install goes on, and PyTorch ops run.
@@ -76,6 +77,7 @@ setup(
         "xla25": ["torch-xla==2.5.1"],
         # From AWS's index. The floors are above PyPI's placeholders and below any deployment's.
         "neuron": ["torch-neuronx>=1.13.1", "transformers-neuronx>=0.12"],
+        "guidance": [GUIDANCE],
         "bench": ["llama-cpp-python", "matplotlib"],
         "embedders": ["verl==0.2.0.post2", "lm-eval[api]==0.4.13; python_version >= '3.10'"],
         "dev": [
@@ -84,6 +86,7 @@ setup(
             "hypothesis",
             "hypothesis-jsonschema",
             "import-linter",
+            GUIDANCE,
             "mypy",
             "peft",
             "pip",

@@ -1,0 +1,79 @@
+"""Choose between llguidance and vLLM's own backends of guided decoding."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from typing import Any
+
+from vllm_hijack import layer
+from vllm_hijack.core.errors import UnsupportedError
+from vllm_hijack.serving.structured import guidance, schemas
+from vllm_hijack.serving.structured.constraint import Constraint
+from vllm_hijack.serving.structured.grammar import Grammar
+
+#: Today's vLLM's names for the default and for llguidance.
+NAMES = ("auto", "guidance")
+#: outlines has some look-arounds, and more of Lark.
+_IN_OUTLINES = re.compile("not supported|Unknown common regex")
+
+
+def is_on() -> bool:
+    return layer.on("serving.structured_outputs")
+
+
+def default() -> str:
+    return "auto" if guidance.is_installed() else "outlines"
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    flag = parser._option_string_actions["--guided-decoding-backend"]
+    flag.choices, flag.default = [*NAMES, *(flag.choices or ())], default()
+    flag.help = "What guided decoding runs on. auto is guidance (llguidance) if that is installed."
+    parser.add_argument(
+        "--structured-outputs-config.backend",
+        dest=flag.dest,
+        choices=flag.choices,
+        default=argparse.SUPPRESS,
+        help="The same as --guided-decoding-backend.",
+    )
+
+
+def takes(backend: str) -> bool:
+    """Whether this is a name that vLLM doesn't know, and that can be an engine's default."""
+    if backend == "guidance" and not guidance.is_installed():
+        raise UnsupportedError(f"guided_decoding_backend=guidance: {guidance.why_not(None)}.")
+    return backend in NAMES
+
+
+def choose(backend: str, wanted: Constraint, tokenizer: Any) -> guidance.Guide | str:
+    """llguidance's guide, or the name of the backend of vLLM's that is to make one."""
+    if not is_on():
+        return backend
+    why_not = guidance.why_not(tokenizer)
+    if backend == "guidance" and why_not:
+        raise UnsupportedError(f"guided_decoding_backend=guidance can't be used: {why_not}.")
+    if backend in NAMES and not why_not:
+        grammar = Grammar(wanted.field, wanted.whitespace)
+        guide = guidance.Guide(wanted.field, grammar.finish(grammar.constraint(wanted)))
+        try:
+            guide.check()
+            return guide
+        except UnsupportedError as error:
+            if backend != "auto" or wanted.kind == "json" or not _IN_OUTLINES.search(str(error)):
+                raise
+    backend = "outlines" if backend in NAMES else backend
+    if wanted.kind == "json" and (keyword := schemas.overlooked(wanted.value, backend)):
+        fix = f"Another backend may, but {why_not}" if why_not else "Or use the backend guidance"
+        raise UnsupportedError(
+            f"{wanted.field} has the keyword {keyword}, which {backend} can't enforce. Leave it "
+            f"out. {fix}."
+        )
+    return backend
+
+
+def warm_up(engine: Any) -> None:
+    """Index a server's tokenizer as it starts, so that the first request doesn't wait for that."""
+    tokenizer = engine.tokenizer and engine.get_tokenizer()
+    if engine.decoding_config.guided_decoding_backend in NAMES and not guidance.why_not(tokenizer):
+        guidance.THREADS.submit(guidance.vocabulary, tokenizer)
