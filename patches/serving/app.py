@@ -5,10 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from vllm_hijack import around
-from vllm_hijack.serving import tool_calls
 
 _BUILD_APP = "vllm.entrypoints.openai.api_server.build_app"
-_CHAT = "vllm.entrypoints.openai.serving_chat.OpenAIServingChat"
 
 
 @around("serving.api_key", _BUILD_APP, required=True)
@@ -36,17 +34,33 @@ def gate(original: Any, args: Any) -> Any:
     return app
 
 
-@around("serving.one_tool_call", f"{_CHAT}.chat_completion_full_generator")
-def one_tool_call(original: Any, self: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-    """Honour `parallel_tool_calls=false`: keep a reply's first tool call only."""
-    reply = original(self, request, *args, **kwargs)
-    return tool_calls.first_only(reply) if tool_calls.wants_one(request) else reply
+@around("serving.responses", _BUILD_APP, requires="serving.gate", outside="serving.gate")
+def responses(original: Any, args: Any) -> Any:
+    """Serve `/v1/responses`, without stored state."""
+    from vllm_hijack.serving.responses.routes import install
+
+    install(app := original(args))
+    return app
 
 
-@one_tool_call.also(f"{_CHAT}.chat_completion_stream_generator")
-def one_streamed(original: Any, self: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-    events = original(self, request, *args, **kwargs)
-    return tool_calls.first_only_streamed(events) if tool_calls.wants_one(request) else events
+@around("serving.model_route", _BUILD_APP, outside="serving.responses")
+def model_route(original: Any, args: Any) -> Any:
+    """Serve `/v1/models/{id}`."""
+    from vllm_hijack.serving.model_route import show_model
+
+    app = original(args)
+    app.add_route("/v1/models/{name:path}", show_model, ["GET"])
+    return app
+
+
+@around("serving.error_shape", _BUILD_APP, outside="serving.model_route")
+def error_shape(original: Any, args: Any) -> Any:
+    """Put an error's fields under `error`, where OpenAI's clients look for them."""
+    from vllm_hijack.serving.errors import ErrorShape
+
+    app = original(args)
+    app.add_middleware(ErrorShape)
+    return app
 
 
 @around(

@@ -24,7 +24,7 @@ async def guides(original: Any, *args: Any, **kwargs: Any) -> Any:
     from vllm_hijack.serving import guided
 
     given = inspect.signature(original).bind(*args, **kwargs).args
-    return await (guided.from_request if len(given) == 3 else guided.from_params)(*given)
+    return await guided.for_server(*given)
 
 
 @around(

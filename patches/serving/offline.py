@@ -28,6 +28,22 @@ def tokenize(original: Any, self: Any, prompt: str, request_id: str, lora_reques
     return tokenizer.encode(prompt, add_special_tokens=False)
 
 
+@around(
+    "serving.chat_variables",
+    "vllm.entrypoints.llm.LLM.chat",
+    outside=("serving.chat_ids", "serving.own_templates"),
+)
+def chat_variables(original: Any, self: Any, messages: Any, *args: Any, **kwargs: Any) -> Any:
+    """Backport `chat_template_kwargs` to `LLM.chat`."""
+    with setting(offline.VARIABLES, kwargs.pop("chat_template_kwargs", None)):
+        return original(self, messages, *args, **kwargs)
+
+
+@chat_variables.also("vllm.entrypoints.chat_utils.apply_hf_chat_template")
+def with_variables(original: Any, tokenizer: Any, *args: Any, **kwargs: Any) -> Any:
+    return original(tokenizer, *args, **{**kwargs, **(offline.VARIABLES.get() or {})})
+
+
 @around("serving.truncate_prompt", "vllm.engine.llm_engine.LLMEngine.add_request", expect=_TAKES)
 def truncate_prompt(original: Any, *args: Any, **kwargs: Any) -> Any:
     """Honour `truncate_prompt_tokens` in `LLM` and the engines. Only vLLM's server reads it."""

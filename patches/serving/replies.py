@@ -14,11 +14,10 @@ _COMPLETION = "vllm.entrypoints.openai.serving_completion.OpenAIServingCompletio
 alike = around(
     "serving.replies",
     f"{_COMPLETION}.request_output_to_completion_response",
-    outside="serving.one_tool_call",
     reason="""Make a stream add up to the unstreamed reply, and write both for any request.
 
     vLLM fails on `max_tokens: null` and on a streamed `echo`. In a stream it repeats a choice's
-    end, and miscounts `usage` and `text_offset`.""",
+    end, puts `usage` in every chunk, and miscounts that and `text_offset`.""",
 )(replies.completion)
 alike.also(f"{_COMPLETION}.completion_stream_generator")(replies.completion_stream)
 alike.also(f"{_CHAT}.chat_completion_full_generator")(replies.chat)

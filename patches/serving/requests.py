@@ -113,7 +113,8 @@ def guarded(original: Any, self: Any, request_id: str, seq: Any, *args: Any, **k
         extra = self.lora_config.lora_extra_vocab_size if self.lora_config else 0
         width = self.model_config.get_vocab_size() + extra
         local = self.parallel_config.pipeline_parallel_size == 1
-        params.logits_processors = [guard.Guard(params, seq.eos_token_id, width, local)]
+        tokenizer = self.tokenizer and self.get_tokenizer(seq.lora_request)
+        params.logits_processors = [guard.Guard(params, seq.eos_token_id, width, local, tokenizer)]
     return group
 
 

@@ -28,7 +28,8 @@ def targets():
             thing = importlib.import_module(module)
             for name in names:
                 thing = inspect.getattr_static(thing, name, None)  # a patch may add it
-            found[target] = thing
+            is_wrapped = patch.how == "wrap" and isinstance(thing, type)
+            found[target] = inspect.getattr_static(thing, "__init__") if is_wrapped else thing
     return found
 """
 

@@ -317,7 +317,7 @@ CHECKS = {
 
 
 def compare(models, kind):
-    run = differential.run(differential.in_process, models, kind, QUICK[kind], [0], 24)
+    run = differential.run(differential.in_process, models, kind, QUICK[kind], [0], 24, True)
     return asyncio.run(run)
 
 

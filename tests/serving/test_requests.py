@@ -38,7 +38,7 @@ TERSE = {"guided_whitespace_pattern": ""}
 @pytest.fixture(scope="module")
 def server(model, tmp_path_factory):
     options = ("--max-num-seqs", "8", "--root-path", "/llm", "--enable-auto-tool-choice")
-    options += ("--tool-call-parser", "hermes")
+    options += ("--tool-call-parser", "hermes", "--guided-decoding-backend", "outlines")
     env = {"VLLM_HIJACK_GUIDE_SECONDS": "15"}
     with serving(model, tmp_path_factory.mktemp("server"), *options, env=env) as running:
         running.answer = running.complete().json()["choices"][0]["text"]
@@ -253,8 +253,6 @@ def test_a_bad_completion_gets_a_400_by_name(server, fields, named, stream):
     [
         ({"reasoning_effort": "high"}, "reasoning_effort"),
         ({"modalities": ["audio"]}, "modalities"),
-        ({"tools": [TOOL, TOOL], "tool_choice": "required"}, "exactly one tool"),
-        ({"tools": [{"function": {"name": "a", "strict": True}}]}, "strict"),
         ({"tools": [TOOL], "tool_choice": {}}, "tool_choice"),
         ({"chat_template_kwargs": {"tokenize": True}}, "tokenize"),
     ],

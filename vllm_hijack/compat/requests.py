@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 _SERVED = re.compile(r"(?:(?:cmpl|embd)-\w+-(\d+)|chat(?:cmpl)?-.+?)(?:_parallel_sample_(\d+))?")
@@ -48,14 +49,21 @@ def forks_sequences() -> bool:
     return not hasattr(sequence, "ParallelSampleSequenceGroup")
 
 
-def guide_arguments(backend: str, regex: str) -> tuple[Any, ...]:
-    """What vLLM's builder of guides takes before the tokenizer, for this regular expression."""
+def guide_arguments(
+    backend: str, kind: str, value: Any, whitespace: str | None = None, local: bool = False
+) -> tuple[Any, ...]:
+    """What vLLM's builder of guides takes before the tokenizer. `local` is for that of `LLM`."""
     from vllm import sampling_params
     from vllm.entrypoints.openai.protocol import CompletionRequest
+    from vllm.model_executor.guided_decoding.guided_fields import GuidedDecodingRequest
 
+    # The builders take an empty schema for none.
+    options = {kind: "{}" if value == {} else value, "whitespace_pattern": whitespace}
     if hasattr(sampling_params, "GuidedDecodingParams"):
-        return (sampling_params.GuidedDecodingParams(regex=regex, backend=backend),)
-    return backend, CompletionRequest(model="", prompt="", guided_regex=regex)
+        return (sampling_params.GuidedDecodingParams(**options, backend=backend),)
+    fields = {f"guided_{name}": own for name, own in options.items()}
+    holder = GuidedDecodingRequest if local else partial(CompletionRequest, model="", prompt="")
+    return backend, holder(**fields)
 
 
 def placeholder_maps(groups: Iterable[Any]) -> dict[str, Any]:

@@ -14,13 +14,18 @@ from vllm_hijack.core.log import logger
 class Guard:
     """Runs a request's processors. After an error, it only steers the request to its end."""
 
-    def __init__(self, params: Any, last_token: int | None, width: int, local: bool) -> None:
+    def __init__(
+        self, params: Any, last_token: int | None, width: int, local: bool, tokenizer: Any
+    ) -> None:
         """`width` is that of the logits. `local` is false where another process samples."""
-        own = [p.followed(width) if hasattr(p, "followed") else p for p in params.logits_processors]
+        known = width, tokenizer, params.all_stop_token_ids
+        own = [
+            p.followed(*known) if hasattr(p, "followed") else p for p in params.logits_processors
+        ]
         self._processors = [(p, len(inspect.signature(p).parameters) == 3) for p in own]
         self._last_token, self._local = last_token or 0, local
         self._min_tokens, self._stops = params.min_tokens, list(params.all_stop_token_ids)
-        #: The server's guided decoding, whose masks another process makes ahead of the step.
+        #: Guided decoding whose masks another thread or process makes ahead of the step.
         self.guide: Any = next((p for p in own if hasattr(p, "masks")), None)
         self.failure: Failed | None = None
         self.__signature__ = inspect.signature(self.__call__)  # which vLLM asks for at every step

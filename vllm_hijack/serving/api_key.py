@@ -18,7 +18,7 @@ class ApiKey:
         self._expected = hashlib.sha256(f"Bearer {key}".encode()).digest()
 
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
-        if scope["type"] == "http" and scope["method"] != "OPTIONS" and _is_guarded(scope):
+        if scope["type"] == "http" and scope["method"] != "OPTIONS" and is_api(scope):
             given = next((v for k, v in scope["headers"] if k == b"authorization"), b"")
             # Digests, so that the time doesn't give the key's length away either.
             if not hmac.compare_digest(hashlib.sha256(given).digest(), self._expected):
@@ -31,7 +31,7 @@ def route_paths(scope: dict[str, Any]) -> tuple[str, str]:
     return scope["path"], scope["path"].removeprefix((scope.get("root_path") or "").rstrip("/"))
 
 
-def _is_guarded(scope: dict[str, Any]) -> bool:
+def is_api(scope: dict[str, Any]) -> bool:
     return any(path.startswith("/v1") for path in route_paths(scope))
 
 

@@ -10,7 +10,7 @@ from collections.abc import Collection
 from typing import Any
 
 from vllm_hijack.core import settings
-from vllm_hijack.core.errors import UnsupportedError
+from vllm_hijack.core.errors import UnsupportedError, shorten
 
 Body = dict[str, Any]
 
@@ -18,6 +18,7 @@ _BOOKKEEPING = (
     "metadata",
     "prediction",
     "prompt_cache_key",
+    "prompt_cache_options",
     "prompt_cache_retention",
     "safety_identifier",
     "service_tier",
@@ -25,6 +26,7 @@ _BOOKKEEPING = (
 )
 # Values that ask for what happens anyway.
 _DEFAULTS = {"modalities": ["text"], "reasoning_effort": "none", "verbosity": "medium"}
+_GUIDED = ("json", "regex", "choice", "grammar", "whitespace_pattern")
 # Arguments of the tokenizer's method, not variables of a template. Some can stall the server.
 _NOT_VARIABLES = {"max_length", "padding", "tokenize", "tokenizer_kwargs", "truncation"}
 
@@ -39,6 +41,8 @@ def translate(body: Body, known: Collection[str]) -> None:
         body["max_tokens"] = body.pop("max_completion_tokens")
     if isinstance(body.get("stream_options"), dict):
         body["stream_options"].pop("include_obfuscation", None)
+    if "structured_outputs" in body and "structured_outputs" not in known:
+        _structured_outputs(body, body.pop("structured_outputs"))
     if "tools" in known:
         _tools(body)
         _templates(body)
@@ -47,39 +51,33 @@ def translate(body: Body, known: Collection[str]) -> None:
 def translate_messages(body: Body, template: str) -> None:
     if body["messages"] == []:
         raise UnsupportedError("messages is empty. Send at least one.")
-    for message in _dicts(body.get("messages")):
-        # A client that sends our own reply back fills in every field that it knows.
-        for name in [n for n, value in message.items() if value is None and n != "content"]:
-            del message[name]
+    for message in dicts(body.get("messages")):
         if message.get("role") == "developer" and "developer" not in template:
             message["role"] = "system"
 
 
+def _structured_outputs(body: Body, given: Any) -> None:
+    """Today's vLLM has one object in place of the `guided_` fields."""
+    if not isinstance(given, dict):
+        raise UnsupportedError("structured_outputs must be an object.")
+    for name, value in given.items():
+        if name in _GUIDED and value is not None:
+            body[f"guided_{name}"] = value
+        elif value and name == "json_object":
+            body["response_format"] = {"type": "json_object"}
+        elif value and name == "disable_any_whitespace":
+            body["guided_whitespace_pattern"] = ""
+        elif value and name != "disable_additional_properties":  # which is done anyway
+            raise UnsupportedError(f"structured_outputs can't have {shorten(name)}. Leave it out.")
+
+
 def _tools(body: Body) -> None:
-    tools, choice = body.get("tools"), body.get("tool_choice")
+    choice = body.get("tool_choice")
     if choice is None:
         body.pop("tool_choice", None)
-    if choice == "none" or (not tools and choice in (None, "auto")):
+    if choice == "none" or (not body.get("tools") and choice in (None, "auto")):
         body.pop("tools", None)
         body.pop("tool_choice", None)
-        return
-    functions = _dicts([tool.get("function") for tool in _dicts(tools)])
-    if choice == "required":
-        if len(functions) != 1:
-            raise UnsupportedError(
-                'tool_choice="required" works with exactly one tool. Name the tool, or use "auto".'
-            )
-        body["tool_choice"] = {"type": "function", "function": {"name": functions[0].get("name")}}
-    named = isinstance(body.get("tool_choice"), dict)
-    for function in functions:
-        # A named tool's arguments are always generated to its schema.
-        if function.pop("strict", None) and not named:
-            raise UnsupportedError(
-                "A tool's strict=true can't be enforced under tool_choice=\"auto\". Name the tool, "
-                "or leave strict out."
-            )
-        if named and not function.get("parameters"):
-            function["parameters"] = {"type": "object", "properties": {}}
 
 
 def _templates(body: Body) -> None:
@@ -88,12 +86,12 @@ def _templates(body: Body) -> None:
             raise UnsupportedError(
                 f"This server takes no {name} from a request: {settings.STRICT}."
             )
-    for given in _dicts([body.get("chat_template_kwargs")]):
+    for given in dicts([body.get("chat_template_kwargs")]):
         for name in given:
             if name in _NOT_VARIABLES or name.startswith("return_"):
                 raise UnsupportedError(f"chat_template_kwargs.{name} is no variable of a template.")
 
 
-def _dicts(items: Any) -> list[Body]:
+def dicts(items: Any) -> list[Body]:
     """The objects in what should be a list of them. vLLM's validation reports anything else."""
     return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []

@@ -16,17 +16,20 @@ from vllm_hijack.core.errors import UnsupportedError
 from vllm_hijack.core.facts import facts_of
 from vllm_hijack.serving import arrival, aside, body, fields, pieces, prompts, templates, weight
 from vllm_hijack.serving.api_key import route_paths
+from vllm_hijack.serving.chat import asked, history
+from vllm_hijack.serving.responses import request as responses
 
 from vllm.entrypoints.openai import protocol
 from vllm.transformers_utils.config import try_get_generation_config
 
+_CHAT = "/v1/chat/completions"
 _GENERATING = {
-    "/v1/chat/completions": protocol.ChatCompletionRequest,
+    _CHAT: protocol.ChatCompletionRequest,
     "/v1/completions": protocol.CompletionRequest,
 }
 _EMBEDDING = "/v1/embeddings"
 # Routes that the program has added may take other bodies, and are left alone.
-_ROUTES = {*_GENERATING, _EMBEDDING, "/tokenize", "/detokenize"}
+_ROUTES = {*_GENERATING, _EMBEDDING, responses.ROUTE, "/tokenize", "/detokenize"}
 _MESSAGES = 256
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
@@ -56,7 +59,7 @@ class Gate:
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
         posted = scope["type"] == "http" and scope["method"] == "POST"
         route = posted and next((path for path in route_paths(scope) if path in _ROUTES), None)
-        if not route:
+        if not route or (route == responses.ROUTE and not layer.on("serving.responses")):
             return await self._app(scope, receive, send)
         raw = await _read(scope, receive)
         if raw is None:
@@ -68,9 +71,16 @@ class Gate:
         serving = scope["app"].state.openai_serving_tokenization  # which every kind of model has
         model = serving.model_config
         try:
+            request = body.parse(raw)
+            if not isinstance(request, dict):
+                raise UnsupportedError("The request must be a JSON object.")
+            body.check_counts(request)
+            if route == responses.ROUTE:
+                scope, route = {**scope, responses.GIVEN: request}, _CHAT
+                request = responses.as_chat(request, serving.base_model_paths[0].name)
             if route in _GENERATING or route == _EMBEDDING:  # 0.6.4 refuses with the status 200
                 arrival.check_task(model, embeddings=route == _EMBEDDING)
-            request = await _prepare(body.parse(raw), route, serving)
+            more = await _prepare(request, route, serving)
             valid = _validated(request, route)
             own_id = self._claim(request)
         except UnsupportedError as error:
@@ -79,7 +89,11 @@ class Gate:
         limits = facts_of(model).limits
         at_once = limits and weight.prompts_at_once(valid, limits.max_num_seqs)
         try:
-            with setting(prompts.AT_ONCE, at_once), setting(templates.BROUGHT, _templated(request)):
+            with (
+                setting(prompts.AT_ONCE, at_once),
+                setting(templates.BROUGHT, _templated(request)),
+                setting(asked.ASKED, more),
+            ):
                 await _where(heavy, self._pass_on, scope, receive, send, request)
         finally:
             self._open_ids -= own_id
@@ -126,20 +140,24 @@ async def _read(scope: dict[str, Any], receive: Any) -> bytes | None:
     return None
 
 
-async def _prepare(request: Any, route: str, serving: Any) -> fields.Body:
-    if not isinstance(request, dict):
-        raise UnsupportedError("The request must be a JSON object.")
-    body.check_counts(request)
+async def _prepare(request: fields.Body, route: str, serving: Any) -> asked.Asked:
+    """Rewrite the request in vLLM's terms. Returns what those have no place for."""
+    more = asked.Asked()
     if "messages" in request:
         tokenizer = await serving.engine_client.get_tokenizer(None)
         template = request.get("chat_template") or serving.chat_template
-        fields.translate_messages(request, str(template or getattr(tokenizer, "chat_template", "")))
+        template = str(template or getattr(tokenizer, "chat_template", ""))
+        fields.translate_messages(request, template)
+        if route == _CHAT and layer.on("serving.tool_calls"):
+            more = asked.take(request, template)
+        if isinstance(request["messages"], list) and layer.on("serving.history"):
+            more.thoughts = history.take_thoughts(request["messages"], template)
     if kind := _GENERATING.get(route):
         fields.translate(request, kind.model_fields)
         if settings.is_on(settings.GENERATION_CONFIG):
             defaults = _defaults(serving.model_config)
             request.update({k: v for k, v in defaults.items() if request.get(k) is None})
-    return request
+    return more
 
 
 def _validated(request: fields.Body, route: str) -> Any:

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any
+from typing import Any, Callable
 
 import cloudpickle
 import numpy as np
@@ -34,8 +34,17 @@ class Compiled:
         self._after: dict[Tokens, Any] = {}
         self._unused: Any = None
 
-    def followed(self, width: int) -> Followed:
-        return Followed(self, width)
+    def followed(self, width: int, tokenizer: Any, stops: Collection[int]) -> Followed:
+        helper, key = _HELPERS[self.grammar], next(_KEYS)
+
+        def make(tokens: Tokens) -> bytes:
+            if helper.keep(self.field, key, self):
+                helper.call(self.field, _load, key, seconds=START_SECONDS)
+            return helper.call(self.field, _mask, key, tokens, width)
+
+        followed = Followed(lambda tokens: helper.thread.submit(make, tokens))
+        weakref.finalize(followed, _forget, helper, key).atexit = False
+        return followed
 
     def warm_up(self) -> None:
         if self._unused is None:
@@ -66,22 +75,14 @@ class Compiled:
 class Followed:
     """One request's logits processor. It applies the masks that were ordered for the step."""
 
-    def __init__(self, guide: Compiled, width: int) -> None:
-        self._guide, self._width, self._key = guide, width, next(_KEYS)
+    def __init__(self, order_one: Callable[[Tokens], Future[bytes]]) -> None:
+        self._order_one = order_one
         self.masks: dict[Tokens, Future[bytes]] = {}
-        weakref.finalize(self, _forget, _HELPERS[guide.grammar], self._key).atexit = False
 
     def order(self, outputs: Collection[Tokens]) -> list[Future[bytes]]:
-        submit = _HELPERS[self._guide.grammar].thread.submit
-        new = {tokens: submit(self._make, tokens) for tokens in {*outputs} - {*self.masks}}
+        new = {tokens: self._order_one(tokens) for tokens in {*outputs} - {*self.masks}}
         self.masks = {tokens: new.get(tokens) or self.masks[tokens] for tokens in outputs}
         return list(new.values())
-
-    def _make(self, tokens: Tokens) -> bytes:
-        helper, field = _HELPERS[self._guide.grammar], self._guide.field
-        if helper.keep(field, self._key, self._guide):
-            helper.call(field, _load, self._key, seconds=START_SECONDS)
-        return helper.call(field, _mask, self._key, tokens, self._width)
 
     def __call__(self, output: Sequence[int], logits: Any) -> Any:
         import torch

@@ -9,6 +9,8 @@ from vllm_hijack.core.errors import UnsupportedError
 
 #: A chat template wrote the text that is being tokenized, with every special token that it needs.
 FROM_TEMPLATE: ContextVar[bool] = ContextVar("from_template", default=False)
+#: The `chat_template_kwargs` of the `LLM.chat` that is running.
+VARIABLES: ContextVar[dict[str, Any] | None] = ContextVar("variables", default=None)
 #: The settings of the request that is being added. vLLM doesn't give them to its preprocessor.
 PARAMS: ContextVar[Any] = ContextVar("params", default=None)
 

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 _ITEMS, _CHARACTERS, _ENTRIES = 256, 1 << 20, 1 << 14
-_dumps = partial(json.dumps, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+dumps = partial(json.dumps, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
 
 
 def to_json(value: Any) -> bytes:
@@ -21,11 +21,11 @@ def _pieces(value: Any, depth: int) -> Iterator[str]:
     if isinstance(value, str) and len(value) > _CHARACTERS:
         starts = range(0, len(value), _CHARACTERS)
         yield '"'
-        yield from (_dumps(value[start : start + _CHARACTERS])[1:-1] for start in starts)
+        yield from (dumps(value[start : start + _CHARACTERS])[1:-1] for start in starts)
         yield '"'
     elif depth and isinstance(value, dict) and 0 < len(value) <= _ITEMS:
         for index, (key, item) in enumerate(value.items()):
-            yield f"{',' if index else '{'}{_dumps(str(key))}:"
+            yield f"{',' if index else '{'}{dumps(str(key))}:"
             yield from _pieces(item, depth - 1)
         yield "}"
     elif depth and isinstance(value, list) and value:
@@ -36,10 +36,10 @@ def _pieces(value: Any, depth: int) -> Iterator[str]:
             if each:
                 yield from _pieces(value[start], depth - 1)
             else:
-                yield _dumps(value[start : start + _ITEMS])[1:-1]
+                yield dumps(value[start : start + _ITEMS])[1:-1]
         yield "]"
     else:
-        yield _dumps(value)
+        yield dumps(value)
 
 
 class Columns:

@@ -81,6 +81,9 @@ class _Stream:
 
     def __init__(self, request: Any) -> None:
         self._has_offsets = hasattr(request, "prompt") and request.logprobs is not None
+        options = request.stream_options
+        if options and "continuous_usage_stats" not in options.model_fields_set:
+            options.continuous_usage_stats = False  # clients add up each `usage` that they get
         self._ended: set[tuple[int, int]] = set()
         self._prompt_tokens: dict[int, int] = {}
         self._tokens = 0

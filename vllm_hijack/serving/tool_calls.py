@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import AsyncGenerator, Awaitable
+from collections.abc import AsyncGenerator
 from typing import Any
 
 
@@ -14,8 +14,9 @@ def wants_one(request: Any) -> bool:
     )
 
 
-async def first_only(coming: Awaitable[Any]) -> Any:
-    response = await coming
+def first_only(response: Any) -> Any:
+    if isinstance(response, AsyncGenerator):
+        return first_only_streamed(response)
     for choice in getattr(response, "choices", ()):
         del choice.message.tool_calls[1:]
     return response
