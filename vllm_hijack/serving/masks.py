@@ -9,17 +9,16 @@ import inspect
 import itertools
 import weakref
 from collections.abc import Collection, Sequence
-from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, Callable
+from typing import Any
 
 import cloudpickle
 import numpy as np
 
 from vllm_hijack.serving import drift
+from vllm_hijack.serving.followed import Followed, Tokens
 from vllm_hijack.serving.helper import KEPT, START_SECONDS, Helper
 
-Tokens = tuple[int, ...]
 # By whether the guide is a grammar, so that those can't delay the quick ones.
 _HELPERS = {False: Helper("follow"), True: Helper("follow")}
 _KEYS = itertools.count()
@@ -70,37 +69,6 @@ class Compiled:
                 processor(tokens[:length], logits.clone())
         self._after[tokens] = processor
         return processor(tokens, logits)
-
-
-class Followed:
-    """One request's logits processor. It applies the masks that were ordered for the step."""
-
-    def __init__(self, order_one: Callable[[Tokens], Future[bytes]]) -> None:
-        self._order_one = order_one
-        self.masks: dict[Tokens, Future[bytes]] = {}
-
-    def order(self, outputs: Collection[Tokens]) -> list[Future[bytes]]:
-        new = {tokens: self._order_one(tokens) for tokens in {*outputs} - {*self.masks}}
-        self.masks = {tokens: new.get(tokens) or self.masks[tokens] for tokens in outputs}
-        return list(new.values())
-
-    def __call__(self, output: Sequence[int], logits: Any) -> Any:
-        import torch
-
-        if (tokens := tuple(output)) not in self.masks:
-            self.order([tokens])
-        bits = np.frombuffer(self.masks[tokens].result(), np.uint8)
-        allowed = torch.from_numpy(np.unpackbits(bits, count=len(logits)))
-        return logits.masked_fill_(allowed.to(logits.device) == 0, -torch.inf)
-
-    def __getstate__(self) -> dict[Tokens, bytes]:
-        """A pipeline's last stage needs only this step's masks."""
-        return {tokens: m.result() for tokens, m in self.masks.items() if not m.exception()}
-
-    def __setstate__(self, masks: dict[Tokens, bytes]) -> None:
-        self.masks = {tokens: Future() for tokens in masks}
-        for tokens, mask in masks.items():
-            self.masks[tokens].set_result(mask)
 
 
 def _forget(helper: Helper, key: int) -> None:

@@ -16,7 +16,7 @@ import numpy as np
 
 from vllm_hijack.compat import dependencies
 from vllm_hijack.core.errors import UnsupportedError
-from vllm_hijack.serving.masks import Followed, Tokens
+from vllm_hijack.serving.followed import Followed, Tokens
 
 THREADS = ThreadPoolExecutor(4, "hijack-guidance")
 _INDEXING = threading.Lock()
