@@ -13,8 +13,9 @@ OBJECT: Schema = {"type": "object"}
 _DEFINITIONS = ("$defs", "definitions")
 _BY_NAME = (*_DEFINITIONS, "properties", "patternProperties", "dependentSchemas")
 _COMBINERS = ("allOf", "anyOf", "oneOf")
-#: How many of an object's first properties are tried as a union's tag.
-_TAG_AMONG = 32
+#: A union's tag is among an object's first so many properties, and has at most so many values.
+#: Many unions may refer to one object, so the work for each is bounded.
+_TAGS, _REQUIRED = 32, 1024
 _OF_CONTAINERS = {"properties", "required", "additionalProperties", "items", "prefixItems"}
 _NESTED = (
     *_COMBINERS,
@@ -96,10 +97,14 @@ def _require_tag(union: Schema, root: Schema) -> bool:
     options = [_target(own, root) or own for own in branches(union)]
     if not options or any(own.get("type") != "object" for own in options):
         return False
-    for key in islice(part(options[0], "properties"), _TAG_AMONG):
+    if any(len(listed(own.get("required"))) > _REQUIRED for own in options):
+        return False
+    for key in islice(part(options[0], "properties"), _TAGS):
         tags = [choices(part(own, "properties", key)) for own in options]
+        if not all(0 < len(own) <= _TAGS for own in tags):
+            continue
         every = [tag for own in tags for tag in own]
-        if all(tags) and len({tag for tag in every if isinstance(tag, str)}) == len(every):
+        if len({tag for tag in every if isinstance(tag, str)}) == len(every):
             for own in options:
                 if key not in (required := listed(own.get("required"))):
                     own["required"] = [*required, key]
