@@ -29,7 +29,7 @@ async def for_server(*given: Any) -> guidance.Guide | Compiled | None:
         backend, wanted = options.backend, constraint.of_options(options)
     if wanted is None:
         return None
-    chosen = await choose(backend, wanted, tokenizer)
+    chosen = await asyncio.to_thread(backends.choose, backend, wanted, tokenizer)
     return await _compile(chosen, wanted, tokenizer) if isinstance(chosen, str) else chosen
 
 
@@ -46,10 +46,6 @@ def for_llm(original: Any, *given: Any) -> Any:
         return processor
     # outlines keeps a grammar's place in the processor, which every sample would share.
     return Compiled(wanted.field, chosen, True, cloudpickle.dumps(processor))
-
-
-async def choose(backend: str, wanted: Constraint, tokenizer: Any) -> guidance.Guide | str:
-    return await asyncio.to_thread(backends.choose, backend, wanted, tokenizer)
 
 
 async def settle(request: Any, engine: Any) -> None:
