@@ -35,6 +35,7 @@ EVERY_KIND = {
         "ratio": {"type": "number", "exclusiveMinimum": 0, "maximum": 1},
         "tags": {"type": "array", "items": {"$ref": "#/$defs/unit"}, "minItems": 1, "maxItems": 2},
         "tree": {"$ref": "#/$defs/node"},
+        "never": False,
     },
     "required": ["code", "unit", "tags"],
 }

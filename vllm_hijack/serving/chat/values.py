@@ -89,7 +89,8 @@ def one_by_one(
 ) -> str:
     """A rule for a strict tool's arguments. `write` makes one's from its key and its JSON's."""
     root = schemas.resolved(tool.parameters, tool.parameters)
-    keys, required = schemas.part(root, "properties"), schemas.listed(root.get("required"))
+    keys = {key: own for key, own in schemas.part(root, "properties").items() if own is not False}
+    required = schemas.listed(root.get("required"))
     others = root.keys() & schemas.KEYWORDS - {"type", "properties", "additionalProperties"}
     if all(isinstance(key, str) and key in keys for key in required):
         others.discard("required")
