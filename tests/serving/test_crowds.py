@@ -321,6 +321,17 @@ def compare(models, kind):
     return asyncio.run(run)
 
 
+async def responds_to_an_image(client):
+    part, own = traffic.image_part(0), {"model": "m", "temperature": 0}
+    chat = {**own, "messages": [{"role": "user", "content": [part]}], "max_tokens": 6}
+    expected = (await client.post("/v1/chat/completions", json=chat)).json()
+    image = {"type": "input_image", "image_url": part["image_url"]["url"]}
+    body = {**own, "input": [{"role": "user", "content": [image]}], "max_output_tokens": 6}
+    found = (await client.post("/v1/responses", json=body)).json()
+    assert found["usage"]["input_tokens"] == expected["usage"]["prompt_tokens"]
+    assert found["output"][0]["content"][0]["text"] == expected["choices"][0]["message"]["content"]
+
+
 def run_all(models):
     import vllm.entrypoints.openai.api_server  # noqa: F401
 
@@ -328,6 +339,7 @@ def run_all(models):
     found = {"first mask": attempt(compiled_by_a_first_mask, models)}
     found.update({kind: attempt(compare, models, kind) for kind in QUICK})
     found["full"] = attempt(asyncio.run, shares_a_full_cache(models))
+    found["image"] = attempt(served(responds_to_an_image, "vision"), models)
     found["no embedding"] = attempt(served(refuses_to_embed), models)
     found["embedding"] = attempt(asyncio.run, embeds_elsewhere(models))
     return found, with_and_without({patch: check for patch, (check, _) in CHECKS.items()}, models)
@@ -351,6 +363,10 @@ def test_light_and_heavy_prompts_do_not_preempt_each_other_for_ever(results):
 def test_a_grammars_time_limit_does_not_pay_for_compiling_outlines(results):
     loading, following = outcome(results[0]["first mask"])
     assert (loading > 0, following) == (True, 0)
+
+
+def test_a_response_sees_an_image_as_a_chat_does(results):
+    outcome(results[0]["image"])
 
 
 def test_a_model_that_generates_refuses_to_embed(results):
