@@ -8,11 +8,17 @@ from setuptools.command.build_py import build_py
 # Python runs this line at start-up, so the variable alone switches vllm_hijack on.
 START_UP_HOOK = 'import os; os.environ.get("VLLM_HIJACK_PROFILE") and __import__("vllm_hijack")\n'
 
+RELEASES = {
+    "vllm062": "vllm==0.6.2",
+    "vllm063": "vllm>=0.6.3,<=0.6.3.post1",  # verl takes only the first
+    "vllm064": "vllm==0.6.4.post1",
+}
 BESIDE_VLLM = [
-    "transformers>=4.45,<5",  # 5 turns PyTorch off beside torch 2.4
     "pyarrow<21",  # later ones break the datasets that resolves here, then numpy 1.x
     "setuptools",  # triton imports it without declaring it
 ]
+# Beside these releases' torch, 5 works only while vllm_hijack is on. So it has to be asked for.
+TRANSFORMERS = {"": "transformers>=4.45,<5", "-transformers5": "transformers>=5.27,<6"}
 GUIDANCE = "llguidance>=1.9,<2; python_version >= '3.10'"
 
 # A plain shared library, for ctypes: it uses nothing of Python's or torch's. Without a compiler
@@ -70,9 +76,11 @@ setup(
     # Floors are low so that installing vllm_hijack upgrades nothing in a deployment.
     install_requires=["wrapt>=1.14", "packaging>=20", "tomli>=1.1; python_version < '3.11'"],
     extras_require={
-        "vllm062": ["vllm==0.6.2", *BESIDE_VLLM],
-        "vllm063": ["vllm>=0.6.3,<=0.6.3.post1", *BESIDE_VLLM],  # verl takes only the first
-        "vllm064": ["vllm==0.6.4.post1", *BESIDE_VLLM],
+        **{
+            release + suffix: [vllm, transformers, *BESIDE_VLLM]
+            for release, vllm in RELEASES.items()
+            for suffix, transformers in TRANSFORMERS.items()
+        },
         "xla": ["torch-xla==2.4.0"],
         "xla25": ["torch-xla==2.5.1"],
         # From AWS's index. The floors are above PyPI's placeholders and below any deployment's.

@@ -128,6 +128,14 @@ _step(
 )
 _step(
     stages.check_engine,
+    "registry.fast_path",
+    """Run a dense model that has no class of its own on the native layers, and not the backend.
+
+    Its class is written from its code, as `port` does, and must match transformers' in a probe.""",
+    requires=("registry.configure", "config.native_windows"),
+)
+_step(
+    stages.check_engine,
     "config.features",
     "Refuse by name, before any weight loads, a setting or a model that the profile rules out.",
     required=True,

@@ -43,7 +43,7 @@ def _start() -> None:
     _import_module(f"{__name__}.layer").start()
 
 
-_FINDER.repair = lambda name: _import_module(f"{__name__}.layer").repair_import(name)
+_FINDER.repair = lambda module: _import_module(f"{__name__}.layer").repair_import(module)
 if "vllm" in _sys.modules:
     _start()
 else:

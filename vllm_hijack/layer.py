@@ -7,6 +7,7 @@ import threading
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 from vllm_hijack.compat import dependencies, engines, gpus, release
@@ -142,13 +143,21 @@ def on(patch_id: str) -> bool:
     return _state.patcher is not None and patch_id in _state.patcher.plan.ids
 
 
-def repair_import(module: str) -> AbstractContextManager[Any]:
+def repair_import(module: ModuleType) -> AbstractContextManager[Any]:
     """This may come before vLLM's import, and makes no plan: the variables may yet change."""
-    from vllm_hijack.compat.guided_imports import repaired
+    from vllm_hijack.compat import guided_imports, old_torch
 
-    settings = _state.settings if _state.started else Settings.read()
-    is_skipped = {"dependencies", "dependencies.guided_imports"} & {*settings.skip}
-    return nullcontext() if is_skipped or settings.profile == "off" else repaired(module)
+    def is_wanted(patch_id: str) -> bool:
+        settings = _state.settings if _state.started else Settings.read()
+        return settings.profile != "off" and {"dependencies", patch_id}.isdisjoint(settings.skip)
+
+    name = module.__name__
+    if name == "transformers" and dependencies.torch_is_too_old():
+        FINDER.broken_within = ("transformers.",) * is_wanted("dependencies.old_torch")
+    if name.partition(".")[0] == "transformers":
+        return old_torch.lending(module) if FINDER.broken_within else nullcontext()
+    is_on = is_wanted("dependencies.guided_imports")
+    return guided_imports.repaired(name) if is_on else nullcontext()
 
 
 def handover() -> dict[str, str]:

@@ -28,7 +28,10 @@ def text_files(original: Any, path_or_repo_id: Any, filename: str, **kwargs: Any
 
 @text_files.also((f"{_CONFIG}._dict_from_json_file", f"{_GENERATION}._dict_from_json_file"))
 def read_json(original: Any, cls: type, json_file: Any) -> Any:
-    return text.read_json(json_file) if FOR_VLLM.get() else original(cls, json_file)
+    if not FOR_VLLM.get():
+        return original(cls, json_file)
+    # transformers 5 writes infinity and NaN as objects.
+    return getattr(cls, "_decode_special_floats", dict)(text.read_json(json_file))
 
 
 @text_files.also("vllm.model_executor.model_loader.weight_utils.filter_duplicate_safetensors_files")

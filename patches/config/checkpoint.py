@@ -13,11 +13,19 @@ from vllm_hijack_patches.startup import within
 
 @around("config.spelling", "transformers.configuration_utils.PretrainedConfig.from_dict")
 def newer_config(original: Any, cls: type, config_dict: Any, **kwargs: Any) -> Any:
-    """Read `rope_parameters` and transformers 5's other keys, which older classes ignore."""
+    """Read `rope_parameters` and transformers 5's other keys, which older classes ignore.
+
+    With transformers 5 itself, give the config the older keys, which vLLM reads.
+    """
     if not FOR_VLLM.get() or kwargs.get("return_unused_kwargs"):
         return original(cls, config_dict, **kwargs)
+    from vllm_hijack.checkpoint import older_view
     from vllm_hijack.checkpoint.formats import build_config
 
+    if older_view.IS_NEEDED and cls.__module__.startswith("transformers."):
+        return older_view.add(original(cls, config_dict, **kwargs))
+    if older_view.IS_NEEDED:  # a class of vLLM's or of the checkpoint's
+        return older_view.add(build_config(cls, config_dict, partial(original, cls, **kwargs)))
     return build_config(cls, config_dict, partial(original, cls, **kwargs))
 
 

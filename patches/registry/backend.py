@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
-from vllm_hijack import around, patch
+from vllm_hijack import Capability, around, patch
 from vllm_hijack.core.facts import facts_of
-from vllm_hijack.models.backend.sizes import sizes_of
+from vllm_hijack.models.backend.sizes import caches_of, sizes_of, stage_of
 
-_CONFIG = "vllm.config.ModelConfig"
+_CONFIG, _CACHE = "vllm.config.ModelConfig", "vllm.worker.cache_engine.CacheEngine"
 
 
 @around("registry.backend_cache", f"{_CONFIG}.get_head_size", requires="registry.resolve")
@@ -24,30 +25,71 @@ def window(original: Any, self: Any) -> int | None:
 
 @backend_cache.also(f"{_CONFIG}.get_num_attention_heads")
 def heads(original: Any, self: Any, parallel_config: Any) -> int:
-    return own.heads if (own := sizes_of(self)) else original(self, parallel_config)
+    return (
+        own.heads if (own := sizes_of(self, parallel_config)) else original(self, parallel_config)
+    )
 
 
 @backend_cache.also(f"{_CONFIG}.get_num_kv_heads")
 def kv_heads(original: Any, self: Any, parallel_config: Any) -> int:
-    return own.kv_heads if (own := sizes_of(self)) else original(self, parallel_config)
+    return (
+        own.kv_heads
+        if (own := sizes_of(self, parallel_config))
+        else original(self, parallel_config)
+    )
 
 
 @backend_cache.also((f"{_CONFIG}.get_num_layers", f"{_CONFIG}.get_num_attention_layers"))
 def layers(original: Any, self: Any, parallel_config: Any) -> int:
-    return own.layers if (own := sizes_of(self)) else original(self, parallel_config)
+    if counts := facts_of(self).cache_counts:
+        return max(counts[stage_of(parallel_config)], 1)  # vLLM can't do without a cache
+    return (
+        own.layers if (own := sizes_of(self, parallel_config)) else original(self, parallel_config)
+    )
 
 
 @backend_cache.also({"0.6.2": f"{_CONFIG}.contains_seqlen_agnostic_layers", "0.6.3": ""})
 def keeps_own_cache(original: Any, self: Any, parallel_config: Any) -> bool:
     # vLLM tells such a model which requests a step holds, and which have ended.
-    return not plan.paged if (plan := facts_of(self).backend) else original(self, parallel_config)
+    facts = facts_of(self)
+    if facts.states or facts.backend:
+        return facts.keeps_sequences
+    return original(self, parallel_config)
+
+
+@around(
+    "registry.layer_caches",
+    f"{_CACHE}._allocate_kv_cache",
+    requires="registry.backend_cache",
+    outside="executor.lazy_cache",
+    needs=Capability.PORTABLE_RUNTIME,
+)
+def layer_caches(original: Any, self: Any, num_blocks: int, device: str) -> Any:
+    """Give each layer a cache of its own shape, where heads differ by layer, as in Gemma 4."""
+    shapes = caches_of(self.model_config, self.parallel_config)
+    if len(set(shapes)) < 2:
+        return original(self, num_blocks, device)
+    one = copy.copy(self)
+    one.num_attention_layers, caches = 1, []
+    for one.num_kv_heads, one.head_size in shapes:
+        caches += original(one, num_blocks, device)
+    return caches
+
+
+@layer_caches.also(f"{_CACHE}.get_cache_block_size")
+def block_bytes(original: Any, cache_config: Any, model_config: Any, parallel_config: Any) -> int:
+    padded = original(cache_config, model_config, parallel_config)
+    if not (shapes := caches_of(model_config, parallel_config)):
+        return padded
+    widest = model_config.get_num_kv_heads(parallel_config) * model_config.get_head_size()
+    return padded * sum(heads * size for heads, size in shapes) // (widest * len(shapes))
 
 
 @around(
     "registry.own_cache_room",
-    "vllm.worker.cache_engine.CacheEngine._allocate_kv_cache",
+    f"{_CACHE}._allocate_kv_cache",
     requires="registry.resolve",
-    outside="executor.lazy_cache",
+    outside=("executor.lazy_cache", "registry.layer_caches"),
 )
 def own_cache_room(original: Any, self: Any, num_blocks: int, device: str) -> Any:
     """Leave the paged cache's memory to a model that keeps its own cache."""

@@ -61,12 +61,9 @@ NGRAM = {
     "use_v2_block_manager": True,
 }
 REFUSED = {
-    "enable_lora": ("olmo2", {"enable_lora": True}),
-    "pipeline_parallel_size": ("olmo2", {"pipeline_parallel_size": 2}),
-    "enable_prefix_caching": ("lfm2", {"enable_prefix_caching": True}),
-    "speculative_model": ("lfm2", NGRAM),
+    "enable_lora": ("lfm2", {"enable_lora": True}),
+    "pipeline_parallel_size": ("lfm2", {"pipeline_parallel_size": 2}),
     "tensor_parallel_size": ("lfm2", {"tensor_parallel_size": 2}),
-    "no base_model_tp_plan": ("interface", {**TRUST, "tensor_parallel_size": 2}),
     "lacks model.norm.weight": ("missing", {}),
     "has model.extra.weight": ("extra", {}),
     "model.norm.weight has the shape [1]": ("misshapen", {}),
@@ -82,7 +79,6 @@ ON_CUDA = {
     "within the window": ("vaultgemma", {"max_model_len": 8, "dtype": "bfloat16"}),
     "soft cap": ("vaultgemma", {"max_model_len": 8}),
     "one window": ("ministral", {}),
-    "quantised": ("olmo2", {"quantization": "fp8"}),
 }
 
 
@@ -150,7 +146,7 @@ def prompt_logprobs(model, **arguments):
 def cost_of_own_cache(model):
     """The tokens that were computed for a forked request, and the caches left after another."""
     llm, counts = make_llm(model, **TRUST), []
-    model_of(llm).model.register_forward_pre_hook(lambda _, args: counts.append(args[0].numel()))
+    model_of(llm).hf_model.register_forward_pre_hook(lambda _, args: counts.append(args[0].numel()))
     complete(llm, prompts_of(20), n=3, temperature=1, max_tokens=5)
     computed = sum(counts)
     for _ in range(3):
@@ -220,6 +216,8 @@ def run_all(folders):
         ("bfloat16", run_on_backend, "vaultgemma", {"dtype": "bfloat16"}),
         ("nested", run_on_backend, "nested", {"dtype": "bfloat16"}),
         ("prompt_logprobs", prompt_logprobs, "lfm2", {"max_num_batched_tokens": 16}),
+        ("turned off", run_on_backend, "lfm2", {**NGRAM, "enable_prefix_caching": True}),
+        ("no plan", run_on_backend, "interface", {**TRUST, "tensor_parallel_size": 2}),
         ("cost", cost_of_own_cache, "tuples", {}),
     ):
         results[name] = attempt(function, folders[model], **arguments)
@@ -294,6 +292,18 @@ def test_tensor_parallelism_follows_the_models_plan(results, folders, name, head
     assert_matches(folders[name], run.completions)
 
 
+def test_a_model_without_a_plan_gathers_after_each_layer(results, remote):
+    run = outcome(results["no plan"])
+    assert run.plan["splits"] == ((".*", "colwise_rep"),)
+    assert_matches(remote["interface"], run.completions)
+
+
+def test_what_an_own_cache_rules_out_and_only_saves_time_is_turned_off(results, folders):
+    run = outcome(results["turned off"])
+    assert "runs without enable_prefix_caching or speculative_model, because" in run.log
+    assert_matches(folders["lfm2"], run.completions)
+
+
 def test_speculation_and_bfloat16_work_on_the_paged_cache(results, folders):
     model = folders["vaultgemma"]
     for completion in outcome(results["speculation"]).completions:
@@ -335,7 +345,6 @@ def test_on_vllms_other_devices_what_the_kernels_lack_is_refused(results):
     assert "attention sinks" in refusal(results["cuda", "sinks"])
     assert "Set max_model_len=8" in refusal(results["cuda", "windows"])
     assert "soft cap" in refusal(results["cuda", "soft cap"])
-    assert "quantization=fp8" in refusal(results["cuda", "quantised"])
     assert outcome(results["cuda", "within the window"])["window"] is None
     assert outcome(results["cuda", "one window"])["window"] == 8
     assert outcome(results["cuda", "experts"])["head_size"] == 64

@@ -87,6 +87,9 @@ def run_all(cases, folders):
 
         assert KERNEL not in repr(vars(get_config(folders["kernel"], False)))
 
+    def is_read():
+        assert routed(folders["read"])["kind"] == "read"
+
     def logs_the_route():
         assert routed(folders["renamed"])["log"]
 
@@ -94,6 +97,7 @@ def run_all(cases, folders):
         "registry.choose": lambda: generate(folders["nameless"]),
         "registry.configure": logs_the_route,
         "registry.download_dir": lambda: generate(**cases["revision"]),
+        "registry.fast_path": is_read,
         "registry.kernel_names": no_kernel,
         "registry.own_code": kept_apart,
         "registry.resolve": lambda: generate(folders["one/final"], **TRUST),
@@ -109,7 +113,7 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def results(tiny, root):
-    llama, olmo2 = tiny("llama"), tiny("olmo2")
+    llama, bitnet = tiny("llama"), tiny("bitnet")
 
     def edited(name, source=llama, **changes):
         return edit_json(shutil.copytree(source, root / name), **changes)
@@ -122,11 +126,12 @@ def results(tiny, root):
         "classifier": edited("classifier", architectures=["LlamaForSequenceClassification"]),
         "native": tiny("qwen3"),
         "native nameless": edited("qwen3", tiny("qwen3"), architectures=None),
-        "backend": olmo2,
-        "backend nameless": edited("olmo2", olmo2, architectures=...),
+        "read": tiny("olmo2"),
+        "backend": bitnet,
+        "backend nameless": edited("bitnet", bitnet, architectures=...),
         "kernel": edited(
             "kernel",
-            olmo2,
+            bitnet,
             _attn_implementation_internal=KERNEL,
             attn_implementation=KERNEL,
             nested={"deeper": [{"_attn_implementation": KERNEL}]},
@@ -152,6 +157,8 @@ def results(tiny, root):
     cases = {
         **{name: {"model": f, "trust_remote_code": name in trusted} for name, f in folders.items()},
         "forced": {"model": llama, "env": {"VLLM_HIJACK_ROUTE": "Transformers"}},
+        "read for vLLM's": {"model": llama, "env": {"VLLM_HIJACK_ROUTE": "native"}},
+        "unreadable": {"model": bitnet, "env": {"VLLM_HIJACK_ROUTE": "native"}},
         "bad route": {"model": llama, "env": {"VLLM_HIJACK_ROUTE": "fast"}},
         "revision": hub,
         "code_revision": {**hub, "code_revision": second},
@@ -172,9 +179,11 @@ def results(tiny, root):
         ("renamed", "model_type", "llama"),
         ("native", "native", "qwen3"),
         ("native nameless", "model_type", "qwen3"),
-        ("backend", "transformers", "olmo2"),
-        ("backend nameless", "transformers", "olmo2"),
-        ("kernel", "transformers", "olmo2"),
+        ("read", "read", "olmo2"),
+        ("read for vLLM's", "read", "llama"),
+        ("backend", "transformers", "bitnet"),
+        ("backend nameless", "transformers", "bitnet"),
+        ("kernel", "transformers", "bitnet"),
         ("forced", "transformers", "llama"),
     ],
 )
@@ -224,7 +233,8 @@ def test_refusals(results):
     assert "LlamaForSequenceClassification" in refusal(results["classifier"])
     assert "ZeroDivisionError" in refusal(results["broken"])
     assert "no AutoModelForCausalLM" in refusal(results["no head"])
-    assert "auto or transformers" in results["bad route"].message
+    assert "has a norm before its output" in refusal(results["unreadable"])
+    assert "auto, native or transformers" in results["bad route"].message
 
 
 #: What goes wrong without each patch.
@@ -232,6 +242,7 @@ SYMPTOMS = {
     "registry.choose": "NoneType. object is not iterable|No model architectures",
     "registry.configure": r'assert routed\(.*\["log"\]',
     "registry.download_dir": "offline mode is enabled",
+    "registry.fast_path": '== "read"',
     "registry.kernel_names": "assert KERNEL not in",
     "registry.own_code": r"assert first\[0\].tokens != second",
     "registry.resolve": "AcmeForCausalLM.* are not supported",
@@ -244,7 +255,7 @@ def test_the_patch_is_needed(results, patch):
     assert_needed(results[patch], SYMPTOMS[patch])
 
 
-@pytest.mark.parametrize("version", ["4.44.2", "5.0.0"])
+@pytest.mark.parametrize("version", ["4.44.2", "6.0.0"])
 def test_a_transformers_that_cannot_work_is_named_at_start_up(tmp_path, version):
     site = add_metadata(tmp_path, "transformers", version)
     error = python("import vllm_hijack, vllm", path=[site], check=False).stderr

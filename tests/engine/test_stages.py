@@ -75,7 +75,7 @@ def results(tiny, tmp_path_factory):
     newer = edit_json(shutil.copytree(tiny("llama", rope_theta=50), site / "newer"), **keys)
     # A spawned worker has only what was pickled for it.
     env = {"VLLM_HIJACK_PROFILE": site / "mine.toml", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
-    return fresh(run_all, tiny("mistral"), tiny("olmo2"), newer, env=env, path=[site])
+    return fresh(run_all, tiny("mistral"), tiny("bitnet"), newer, env=env, path=[site])
 
 
 def test_a_packs_patches_stand_outside_the_built_in_ones(results, tiny):
@@ -91,7 +91,7 @@ def test_every_worker_has_the_drivers_facts(results, tiny):
     assert (download_dir, kind, limits.vocabulary) == ("downloads", "transformers", 256)
     assert (len(backend.layers), bool(backend.splits)) == (2, True)
     assert strays == ["hijack_facts"]
-    assert_matches(tiny("olmo2"), completions)
+    assert_matches(tiny("bitnet"), completions)
 
 
 def test_a_step_acts_though_another_of_its_stage_is_skipped(results, tiny):

@@ -144,7 +144,8 @@ def test_doctor_passes_here():
 @pytest.mark.parametrize(
     ("package", "version", "status", "mend"),
     [
-        ("transformers", "5.27.0", 1, "pip install 'transformers>=4.45,<5'"),
+        ("transformers", "5.3.0", 1, "pip install 'transformers>=5.27,<6'"),
+        ("transformers", "6.0.0", 1, "pip install 'transformers>=4.45,<5'"),
         ("transformers", "4.40.0.dev0", 1, "pip install 'transformers>=4.45,<5'"),
         ("pyarrow", "27.0.0", 0, "pip install 'pyarrow<21'"),
         ("pyairports", "0.0.1", 0, "pip uninstall pyairports"),
@@ -198,6 +199,7 @@ def test_plan_gives_the_order_of_a_targets_patches():
     stacks = report("plan")["stacks"]
     assert stacks["vllm.worker.cache_engine.CacheEngine._allocate_kv_cache"] == [
         "executor.lazy_cache",
+        "registry.layer_caches",
         "registry.own_cache_room",
     ]
 

@@ -103,7 +103,7 @@ def test_late_import_off_undo_and_twice(tmp_path):
         vllm_hijack.apply()
         selected = [p for p in vllm_hijack.status().patches if p.selected]
         assert {p.state for p in selected} == {"applied"}
-        needed = [p for p in selected if not p.id.endswith("_triton")]  # this one's is fine
+        needed = [p for p in selected if not p.id.endswith(("_triton", "old_torch"))]  # both fine
         # The shortcuts name these only to check their code.
         checked = {f"vllm.sequence.Sequence{name}" for name in
                    (".is_prefill", "Data.get_len", "Data.get_output_len")}

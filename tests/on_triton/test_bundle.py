@@ -5,26 +5,18 @@ import sys
 from pathlib import Path
 
 import pytest
-from filelock import FileLock
 
+from support.installs import current_python
 from support.on_gpu import SWEEP
 from support.process import ROOT, TESTS, run
 
-HOST = ["torch==2.11.0", "triton==3.6.0", "transformers>=5,<6", "numpy>=2.4"]
 MODELS = [] if SWEEP else ["--models", "qwen3"]
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
 def host():
-    """Its Python, which has neither vLLM nor vllm_hijack."""
-    folder = Path(sys.prefix).with_name("gpu-host")
-    with FileLock(f"{folder}.lock"):
-        if not (folder / ".installed").exists():
-            run("uv", "venv", "--allow-existing", "--python", sys.executable, folder)
-            run("uv", "pip", "install", "--compile-bytecode", "-p", folder, *HOST, timeout=3600)
-            (folder / ".installed").touch()
-    return folder / "bin/python"
+    return current_python()
 
 
 @pytest.fixture(scope="module")

@@ -139,23 +139,27 @@ def small_settings(default):
     return {key: value for key, value in small.items() if value is not ...}
 
 
-def save_causal_lm(folder, model_type, seed=0, **settings):
+def save_causal_lm(folder, model_type, seed=0, shrink=small_settings, **settings):
     import torch
     import transformers
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     model_class = getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type])
-    settings = {**small_settings(model_class.config_class()), **settings}
-    config = model_class.config_class(**copy.deepcopy(settings), attn_implementation="eager")
+    outer = transformers.CONFIG_MAPPING[model_type]
+    kind = model_class.config_class if outer.sub_configs else outer
+    settings = {**shrink(kind()), **settings}
+    config = kind(**copy.deepcopy(settings), attn_implementation="eager")
     torch.manual_seed(seed)
     model = model_class(config)
     for name, buffer in model.named_buffers():
         if name.endswith("bias") and buffer.dim() == 1:  # a router's
             buffer.normal_(0, 0.1)
     save_random(folder, model)
-    outer = transformers.CONFIG_MAPPING[model_type]
     if outer is not type(config):  # the language model is one part of a larger one
-        parts = {"text_config": config.to_dict()}
+        towers = (
+            {} if shrink is small_settings or "decoder" in outer.sub_configs else shrink(outer())
+        )
+        parts = {**towers, "text_config": config.to_dict()}
         if "decoder" in outer.sub_configs:
             encoders = {"text_encoder": "t5", "audio_encoder": "encodec"}
             parts = {key: {"model_type": kind} for key, kind in encoders.items()}
@@ -170,6 +174,8 @@ class Run:
     #: Fields of the backend's plan.
     plan: dict
     log: str
+    #: The name of the class that ran.
+    route: str
 
 
 @contextmanager
@@ -195,9 +201,17 @@ def run_on_backend(model, prompts=PROMPTS, settings=None, **arguments):
 
     with hijack_log() as lines:
         llm = make_llm(model, **{"max_num_seqs": 16, **arguments})
-    plan = model_of(llm).plan
-    fields = {**plan._asdict(), "layers": [layer._asdict() for layer in plan.layers]}
-    return Run(complete(llm, prompts, **settings or {}), fields, "\n".join(lines))
+    route = type(model_of(llm)).__name__
+    return Run(complete(llm, prompts, **settings or {}), plan_of(llm), "\n".join(lines), route)
+
+
+def plan_of(llm):
+    """The backend's plan as plain data, which a judge can unpickle. None on another route."""
+    if not (plan := getattr(model_of(llm), "plan", None)):
+        return None
+    parts = {"parts": plan.parts._asdict(), "pipeline": plan.pipeline and tuple(plan.pipeline)}
+    lists = {key: [own._asdict() for own in getattr(plan, key)] for key in ("layers", "mixers")}
+    return {**plan._asdict(), **parts, **lists}
 
 
 def run_each(cases):

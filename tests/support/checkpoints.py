@@ -39,7 +39,7 @@ def save_random(folder, model):
 
     # With transformers' small weights, unit norms and zero biases, wrong attention still passes.
     with torch.no_grad():
-        for parameter in model.parameters():
+        for parameter in filter(torch.is_floating_point, model.parameters()):
             if parameter.dim() > 1 and parameter.std() > 0:
                 parameter.normal_(0, 0.1)
             else:

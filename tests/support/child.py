@@ -9,7 +9,8 @@ from pathlib import Path
 if __name__ == "__main__":
     del sys.path[0]
     gc.set_threshold(100_000)  # at the usual 700, collecting takes a tenth of vLLM's import
-    import vllm_hijack  # noqa: F401
+    if sys.argv[2:] != ["bare"]:
+        import vllm_hijack  # noqa: F401
 
     exchange = Path(sys.argv[1])
     module_name, source, name, args = pickle.loads(exchange.read_bytes())

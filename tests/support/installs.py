@@ -43,14 +43,30 @@ _TRANSFORMERS = {
     "4.51": ["transformers==4.51.3", "tokenizers==0.21.4"],
     "4.55": ["transformers==4.55.4", "tokenizers==0.21.4"],
     "4.57": ["transformers==4.57.6", "tokenizers==0.22.1"],
+    "5.27": ["transformers==5.27.1", "numpy<2"],
     "5": ["transformers>=5,<6"],
 }
 
 
 def other_transformers(release):
     """5 brings all its dependencies, but no torch."""
-    alone = [] if release == "5" else ["--no-deps"]
+    alone = [] if release.startswith("5") else ["--no-deps"]
     return beside(f"transformers-{release}", *alone, *_TRANSFORMERS[release])
+
+
+#: What a current GPU host has. Its transformers 5 runs on a torch that it supports.
+_CURRENT = ["torch==2.11.0", "triton==3.6.0", "transformers==5.27.1", "numpy>=2.4"]
+
+
+def current_python():
+    """The Python of an environment that has those, and neither vLLM nor vllm_hijack."""
+    folder = Path(sys.prefix).with_name("gpu-host")
+    with FileLock(f"{folder}.lock"):
+        if not (folder / ".installed").exists():
+            run("uv", "venv", "--allow-existing", "--python", sys.executable, folder)
+            run("uv", "pip", "install", "--compile-bytecode", "-p", folder, *_CURRENT, timeout=3600)
+            (folder / ".installed").touch()
+    return folder / "bin/python"
 
 
 def beside(name, *arguments):

@@ -62,11 +62,17 @@ def report(*arguments, **options):
     return json.loads(cli(*arguments, "--json", **options).stdout)
 
 
-def fresh(function, *args, **options):
-    """Call a module-level function in a new process that starts with `import vllm_hijack`."""
+def fresh(function, *args, python=None, **options):
+    """Call a module-level function in a new process that starts with `import vllm_hijack`.
+
+    In another `python`, which is a judge's, it starts without that and with its own packages.
+    """
+    if python:
+        options["env"] = {"PYTHONPATH": TESTS, **options.get("env", {})}
     with tempfile.TemporaryDirectory() as scratch:
         exchange = Path(scratch, "call.pickle")
         where = (function.__module__, function.__code__.co_filename, function.__name__)
         exchange.write_bytes(pickle.dumps((*where, args)))
-        run(sys.executable, Path(__file__).with_name("child.py"), exchange, **options)
+        child = Path(__file__).with_name("child.py"), exchange, *["bare"] * bool(python)
+        run(python or sys.executable, *child, **options)
         return pickle.loads(exchange.read_bytes())

@@ -7,6 +7,7 @@ import math
 from typing import Any
 
 from vllm_hijack import families
+from vllm_hijack.compat.dependencies import GET_5
 from vllm_hijack.core.errors import UnsupportedError
 from vllm_hijack.families.family import default
 
@@ -108,17 +109,25 @@ def _of_full_layers(settings: Settings, by_type: Settings) -> Settings:
 def needs_5(settings: Settings, what: str) -> UnsupportedError:
     return UnsupportedError(
         f"This {settings.get('model_type')} config asks for {what}, which only the model code of "
-        "transformers 5 computes. Run the checkpoint with transformers 5, or a newer vLLM."
+        f"transformers 5 computes. Run: {GET_5}"
     )
+
+
+def for_context_only(settings: Settings) -> Settings:
+    """Of rope that the older keys can't express, what vLLM derives the longest sequence from."""
+    new = settings.get("rope_parameters") or {}
+    own = {**settings, "rope_parameters": new.get("full_attention", new), "rope_scaling": None}
+    if rope_kind(own["rope_parameters"]) == "yarn":
+        from_parameters(own)
+    return {"rope_scaling": own["rope_scaling"]}
 
 
 def normalise(config: Any, overrides: Settings) -> None:
     """Lay the engine's rope arguments over a built config, and complete it as vLLM needs."""
     config.update(copy.deepcopy(overrides))
     newer = getattr(config, "rope_parameters", None)
-    if overrides and isinstance(newer, dict) and _THETA in newer:  # remote code may read this one
-        theta = overrides.get(_THETA, newer[_THETA])
-        config.rope_parameters = {**newer, **overrides.get("rope_scaling", {}), _THETA: theta}
+    if overrides and isinstance(newer, dict):  # transformers 5 and remote code read this one
+        _override(newer.get("full_attention") or newer, overrides)
     if _THETA in overrides and (inner := families.by_type(config.model_type).theta_in):
         getattr(config, inner).rope_theta = overrides[_THETA]
     scaling = getattr(config, "rope_scaling", None)
@@ -135,12 +144,30 @@ def normalise(config: Any, overrides: Settings) -> None:
             default(config, _ORIGINAL, original)  # transformers derives the factor from this one
 
 
+def _override(parameters: Settings, overrides: Settings) -> None:
+    if scaling := overrides.get("rope_scaling"):
+        parameters.update(scaling, rope_type=rope_kind(scaling))
+    if _THETA in overrides:
+        parameters[_THETA] = overrides[_THETA]
+
+
+def drop_sections(config: Any) -> None:
+    """For text alone, the three axes of multimodal rope are one. vLLM would send all three."""
+    for part in (config, getattr(config, "text_config", config)):
+        if "mrope_section" in (scaling := scaling_of(part)):
+            kept = {key: own for key, own in scaling.items() if not key.startswith("mrope_")}
+            part.rope_scaling = None if rope_kind(scaling) in ("default", "mrope") else kept
+
+
 def for_transformers(config: Any, long: bool) -> tuple[Any, float | None]:
     """The config to compute a table from, and the scale to give it if not transformers' own."""
     kind, scaling, reach = table_kind(config), scaling_of(config), "long" if long else "short"
+    config = copy.copy(config)
     if kind == "longrope":  # transformers 4.45 ignores the length, so state the factors for it
-        config, factors = copy.copy(config), scaling[f"{reach}_factor"]
+        factors = scaling[f"{reach}_factor"]
         config.rope_scaling = {**scaling, "short_factor": factors, "long_factor": factors}
+    newer = {"rope_type": kind, _THETA: config.rope_theta, _SHARE: share_of(config)}
+    config.rope_parameters = {**scaling_of(config), **newer}  # for transformers 5
     return config, scaling.get(f"{reach}_mscale")  # PhiMoE's
 
 

@@ -14,13 +14,15 @@ from transformers import PreTrainedTokenizerFast, tokenization_utils_base
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 from transformers.utils import cached_file
 
+from vllm_hijack.compat.dependencies import is_at
+
 _WHERE = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 _GENERIC = ("TokenizersBackend", "PythonBackend")
 
 
 def load_tokenizer(auto: Callable[..., Any], name: Any, *inputs: Any, **options: Any) -> Any:
     """What `auto`, which is `AutoTokenizer.from_pretrained`, gives in the release that saved it."""
-    if options.get("gguf_file"):
+    if options.get("gguf_file") or is_at("transformers", ">=5"):
         return auto(name, *inputs, **options)
     where = {key: options[key] for key in _WHERE if key in options}
     saved = get_tokenizer_config(name, **where)
@@ -107,4 +109,23 @@ def accept_padding_side(tokenizer: Any) -> Any:
         return pad(self, *args, **kwargs)
 
     kind._pad = _pad
+    return tokenizer
+
+
+def as_in_transformers_4(tokenizer: Any) -> Any:
+    """Make a tokenizer of transformers 5 one that vLLM, and programs written for it, can use."""
+    if hasattr(type(tokenizer), "all_special_tokens_extended"):
+        return tokenizer
+    kind: Any = type(tokenizer)
+
+    class Older(kind):
+        @property
+        def all_special_tokens_extended(self) -> list[Any]:
+            return list(self.all_special_tokens)
+
+        def apply_chat_template(self, *args: Any, return_dict: bool = False, **kwargs: Any) -> Any:
+            return super().apply_chat_template(*args, return_dict=return_dict, **kwargs)
+
+    Older.__name__ = kind.__name__
+    tokenizer.__class__ = Older
     return tokenizer

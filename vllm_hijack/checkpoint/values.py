@@ -16,6 +16,7 @@ from typing import Any, Callable
 import torch
 from transformers import CONFIG_MAPPING, PretrainedConfig
 
+from vllm_hijack.compat.dependencies import GET_5, is_at, named
 from vllm_hijack.core.errors import UnsupportedError, shorten
 
 Settings = dict[str, Any]
@@ -210,6 +211,21 @@ def _number(value: Any, whole: bool) -> Any:
 
 def _first(settings: Settings, keys: str) -> str:
     return next((key for key in keys.split() if isinstance(settings.get(key), int)), "")
+
+
+@contextmanager
+def naming_transformers_5() -> Iterator[None]:
+    """Say how to get it, where transformers 4 would advise an upgrade that vLLM's torch forbids."""
+    try:
+        yield
+    except ValueError as error:
+        unknown = re.search(r"model type `(.*?)` but Transformers does not recognize", str(error))
+        if not unknown or is_at("transformers", ">=5"):
+            raise
+        raise UnsupportedError(
+            f"{named('transformers')} does not recognize this architecture, {shorten(unknown[1])}. "
+            f"A model that is newer than it needs transformers 5. Run: {GET_5}"
+        ) from None
 
 
 @contextmanager

@@ -97,7 +97,7 @@ def _prerequisites(arguments: argparse.Namespace, pack: Pack) -> Profile:
     if not is_installed("transformers"):
         raise HijackError(
             "port reads transformers' source, which is not installed. Run: pip install --no-deps "
-            "'transformers<5'"
+            "transformers"
         )
     if unfit := dependencies.unfit_transformers():
         raise HijackError(f"{unfit.problem}. Run: {unfit.mend}")
@@ -139,7 +139,7 @@ def _analyse(
     except LookupError:
         raise HijackError(
             f"Neither the installed transformers nor the checkpoint has the code of "
-            f"{checkpoint.architecture}. A newer transformers 4 may have it."
+            f"{checkpoint.architecture}. A newer transformers may have it."
         ) from None
     traits = summary.traits(reading)
     nearest, differences = summary.nearest(traits)

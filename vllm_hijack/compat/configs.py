@@ -91,7 +91,7 @@ def keeps_only_paged_state(engine: Any) -> bool:
         recurrent = model.has_inner_state
     else:
         recurrent = model.contains_seqlen_agnostic_layers(engine.parallel_config)
-    own_cache = facts.on_sdk or (facts.backend is not None and not facts.backend.paged)
+    own_cache = facts.on_sdk or facts.keeps_sequences
     return not (recurrent or own_cache or engine.scheduler_config.is_multi_step)
 
 

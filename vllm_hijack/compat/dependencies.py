@@ -10,6 +10,13 @@ from dataclasses import dataclass
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
+#: The oldest transformers 5 that is known to work, and the oldest torch that it accepts.
+FIRST_5, TORCH_FOR_5 = "5.27", "2.6.0"
+GET_5 = (
+    f"pip install 'transformers>={FIRST_5},<6', or install vllm_hijack with an extra such as "
+    "[vllm062-transformers5]"
+)
+
 _NEURON = {
     "torch-neuronx": ">=1.1",
     "transformers-neuronx": ">=0.2",
@@ -46,11 +53,24 @@ def named(distribution: str) -> str:
     return f"{distribution} {version(distribution)}"
 
 
+def torch_is_too_old() -> bool:
+    """Whether transformers would turn PyTorch off, if left to itself."""
+    return is_at("transformers", ">=5") and is_at("torch", f"<{TORCH_FOR_5}")
+
+
 def unfit_transformers() -> Finding | None:
-    if not (is_at("transformers", "<4.45") or is_at("transformers", ">=5")):
+    neuron = is_at("transformers-neuronx", ">=0.2")
+    if is_at("transformers", "<4.45") or is_at("transformers", ">=6"):
+        problem = f"vLLM 0.6 can't work with {named('transformers')}"
+    elif is_at("transformers", f">=5,<{FIRST_5}"):
+        problem = f"vllm_hijack needs transformers 5 to be {FIRST_5} or later"
+        return Finding(f"{problem}, not {version('transformers')}", GET_5, fatal=True)
+    elif is_at("transformers", ">=5") and (neuron or is_at("torch", "<2.4")):
+        other = named("transformers-neuronx" if neuron else "torch")
+        problem = f"{other} can't work with {named('transformers')}"
+    else:
         return None
-    problem = f"vLLM 0.6 can't work with {named('transformers')}"
-    below = "4.48" if is_at("transformers-neuronx", ">=0.2") else "5"  # as that package asks
+    below = "4.48" if neuron else "5"  # as that package asks
     return Finding(problem, f"pip install 'transformers>=4.45,<{below}'", fatal=True)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import pkgutil
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -38,8 +39,15 @@ def _for_outlines() -> Iterator[None]:
             del sys.modules[name]
 
 
-def _for_enforcer() -> AbstractContextManager[Any]:
+@contextmanager
+def _for_enforcer() -> Iterator[None]:
     logits_process = importlib.import_module("transformers.generation.logits_process")
     # transformers merged the two classes. Only the enforcer's own `generate` subclasses this one.
     warper = getattr(logits_process, "LogitsWarper", logits_process.LogitsProcessor)
-    return mock.patch.object(logits_process, "LogitsWarper", warper, create=True)
+    former = importlib.import_module("transformers.tokenization_utils")
+    base = pkgutil.resolve_name("transformers:PreTrainedTokenizerBase")
+    with (
+        mock.patch.object(logits_process, "LogitsWarper", warper, create=True),
+        mock.patch.object(former, "PreTrainedTokenizerBase", base, create=True),
+    ):
+        yield

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 #: The attribute of a ModelConfig that holds its facts.
 KEY = "hijack_facts"
-Kind = Literal["pack", "vllm", "native", "model_type", "transformers", "remote"]
+Kind = Literal["pack", "vllm", "native", "model_type", "transformers", "remote", "read"]
 
 
 @dataclass(frozen=True)
@@ -26,10 +26,26 @@ class Choice:
     target: str = ""
     #: The class is made of the native blocks.
     is_dense: bool = False
+    #: The module of a class that was written at start-up, and patterns of tensors that it skips.
+    source: str = ""
+    ignored: tuple[str, ...] = ()
 
     @property
     def on_backend(self) -> bool:
         return self.kind in ("transformers", "remote")
+
+
+@dataclass(frozen=True)
+class States:
+    """The recurrent states that a worker keeps beside the paged cache."""
+
+    #: Bytes for one sequence, and how many sequences can run at once.
+    each: int
+    slots: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.each * self.slots
 
 
 @dataclass
@@ -46,6 +62,9 @@ class Facts:
     has_encoder: tuple[Any, bool] = (None, False)
     #: How the Transformers backend runs the model, if it does.
     backend: Plan | None = None
+    states: States | None = None
+    #: For a native class in which only some layers have a paged cache, how many in each stage.
+    cache_counts: list[int] | None = None
     #: On a GPU, each layer has a window of its own, and vLLM has none for the whole model.
     own_windows: bool | None = None
     limits: Limits | None = None
@@ -55,6 +74,11 @@ class Facts:
     @property
     def on_sdk(self) -> bool:
         return self.sdk_load_config is not None
+
+    @property
+    def keeps_sequences(self) -> bool:
+        """Whether the model holds something for each sequence, outside the paged cache."""
+        return bool(self.states or (self.backend and not self.backend.paged))
 
     @property
     def is_native(self) -> bool:

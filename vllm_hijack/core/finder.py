@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 #: Packages that vLLM pins and that no longer import by themselves. Programs import them too.
-_BROKEN = ("outlines", "lmformatenforcer.integrations.transformers")
+_BROKEN = ("outlines", "lmformatenforcer.integrations.transformers", "transformers")
 
 
 class Finder:
@@ -34,7 +34,9 @@ class Finder:
         self.before_vllm: Callable[[], None] = lambda: None
         self.listener: Listener | None = None
         #: Gives what surrounds the running of a broken module.
-        self.repair: Callable[[str], AbstractContextManager[Any]] | None = None
+        self.repair: Callable[[ModuleType], AbstractContextManager[Any]] | None = None
+        #: Prefixes of the names of further broken modules.
+        self.broken_within: tuple[str, ...] = ()
         self._finding: set[tuple[int, str]] = set()
 
     def arm(self, before_vllm: Callable[[], None]) -> None:
@@ -45,18 +47,20 @@ class Finder:
 
     def disarm(self) -> None:
         self.before_vllm, self.listener = lambda: None, None
-        if self in sys.meta_path:
+        # A package that was imported with a repair needs it for the rest of its modules.
+        if self in sys.meta_path and not self.broken_within:
             sys.meta_path.remove(self)
+
+    def is_broken(self, name: str) -> bool:
+        return name in _BROKEN or name.startswith(self.broken_within)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         # Nothing starts here: libraries probe for vLLM with find_spec and never import it.
         key = (get_ident(), name)
-        wanted = (
-            _in_vllm(name) or name in _BROKEN or (self.listener and self.listener.watches(name))
-        )
-        if not wanted or key in self._finding:
+        watched = self.listener and self.listener.watches(name)
+        if not (_in_vllm(name) or self.is_broken(name) or watched) or key in self._finding:
             return None
         self._finding.add(key)  # another finder that delegates, as wrapt's does, calls back
         try:
@@ -84,8 +88,8 @@ class Loader:
         if _in_vllm(self._name):
             self._finder.before_vllm()
         module.__loader__ = self._loader  # pkg_resources goes by the loader's type
-        if self._name in _BROKEN and self._finder.repair:
-            with self._finder.repair(self._name):
+        if self._finder.is_broken(self._name) and self._finder.repair:
+            with self._finder.repair(module):
                 self._loader.exec_module(module)
         else:
             self._loader.exec_module(module)

@@ -76,6 +76,10 @@ class Sources:
         body = self.parse(path).body
         for name in attributes:
             nodes = tuple(bindings(body, name))
+            # A class that was renamed, and kept its old name as an alias, has the same members.
+            value = getattr(nodes[-1], "value", None) if len(nodes) == 1 else None
+            if isinstance(value, ast.Name) and name != attributes[-1]:
+                nodes = tuple(bindings(body, value.id))
             if not nodes:
                 raise LookupError(f"{path} does not define {'.'.join(attributes)}")
             body = _class_body(nodes)

@@ -38,6 +38,17 @@ def older_layer_names(settings: dict[str, Any]) -> None:
         settings[key] = [names.get(name, name) for name in settings[key]]
 
 
+def outer_tie_holds(config: Any) -> None:
+    """The multimodal class goes by the outer config, and the native class by the inner one."""
+    config.text_config.tie_word_embeddings |= config.tie_word_embeddings
+
+
+def _minicpm3(config: Any) -> None:
+    # vLLM sizes the cache by this key, which transformers 5 sets to the width of the rope.
+    if getattr(config, "head_dim", None):
+        config.head_dim = config.qk_nope_head_dim + config.qk_rope_head_dim
+
+
 def past_the_full_layers(config: Any, layer: int) -> bool:
     return bool(layer >= config.max_window_layers)
 
@@ -75,6 +86,8 @@ FAMILIES = (
     ),
     Family("qwen2", slides=past_the_full_layers, fixed_heads=True, rope_table=True),
     Family("qwen3", slides=past_the_full_layers),
+    Family("qwen3_5", normalise=outer_tie_holds),
+    Family("minicpm3", normalise=_minicpm3),
     Family("stablelm", only=SILU, repair=_stablelm, rope_table=True),
     Family("starcoder2", fixed_heads=True, rope_table=True),
     Family("mamba falcon_mamba", state_space=True),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from vllm_hijack.families.dense import older_layer_names
+from vllm_hijack.families.dense import older_layer_names, outer_tie_holds
 from vllm_hijack.families.family import ATTENTION_BIAS, SILU, Family, default
 
 if TYPE_CHECKING:
@@ -145,4 +145,6 @@ FAMILIES = (
     ),
     Family("qwen2_moe", biases={"qkv_bias": (".qkv_proj",)}, rope_table=True, experts=_NAMED),
     Family("qwen3_moe", older_keys={"num_local_experts": "num_experts"}, experts=_NAMED),
+    Family("qwen3_5_moe_text", experts=_NAMED),
+    Family("qwen3_5_moe", normalise=outer_tie_holds, experts=_NAMED),
 )

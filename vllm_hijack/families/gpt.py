@@ -14,6 +14,8 @@ _NEOX = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
 
 def _bart_config(config: Any) -> None:
     # vLLM keeps this many caches, and gives one to each layer of either stack.
+    # To transformers 5, that key is the encoder's count.
+    vars(config).get("attribute_map", {}).pop("num_hidden_layers", None)
     config.num_hidden_layers = max(config.encoder_layers, config.decoder_layers)
 
 

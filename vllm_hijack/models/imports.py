@@ -8,20 +8,18 @@ from typing import Callable, TypeVar
 
 T = TypeVar("T")
 
-# By module: the name that it lost, and what does that work now.
+# By module: the names that it lost, each with what does that work now.
 _SUCCESSORS = {
-    "transformers.models.clip.modeling_clip": (
-        "CLIPSdpaAttention",
-        "transformers.models.clip.modeling_clip:CLIPAttention",
-    ),
-    "transformers.models.siglip.modeling_siglip": (
-        "SiglipSdpaAttention",
-        "transformers.models.siglip.modeling_siglip:SiglipAttention",
-    ),
-    "transformers.models.qwen2_vl.image_processing_qwen2_vl": (
-        "make_batched_images",
-        "transformers.image_utils:make_flat_list_of_images",
-    ),
+    "transformers.models.clip.modeling_clip": {
+        "CLIPSdpaAttention": "transformers.models.clip.modeling_clip:CLIPAttention",
+    },
+    "transformers.models.siglip.modeling_siglip": {
+        "SiglipSdpaAttention": "transformers.models.siglip.modeling_siglip:SiglipAttention",
+    },
+    "transformers.models.qwen2_vl.image_processing_qwen2_vl": {
+        "make_batched_images": "transformers.image_utils:make_flat_list_of_images",
+        "make_batched_videos": "transformers.video_utils:make_batched_videos",
+    },
 }
 
 
@@ -33,10 +31,10 @@ def with_old_names(load: Callable[[], T]) -> T:
         owner = error.name or ""
         if owner not in _SUCCESSORS or owner not in sys.modules:
             raise
-        module, (name, successor) = sys.modules[owner], _SUCCESSORS[owner]
-        if hasattr(module, name):
+        module, successors = sys.modules[owner], _SUCCESSORS[owner]
+        if not (name := next((own for own in successors if not hasattr(module, own)), None)):
             raise
-    setattr(module, name, pkgutil.resolve_name(successor))
+    setattr(module, name, pkgutil.resolve_name(successors[name]))
     try:
         return with_old_names(load)
     finally:

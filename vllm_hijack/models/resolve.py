@@ -18,8 +18,9 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL_LMS
 
 from vllm_hijack import families, layer
-from vllm_hijack.checkpoint import remote
+from vllm_hijack.checkpoint import older_view, remote, rope
 from vllm_hijack.compat import registry
+from vllm_hijack.compat.dependencies import GET_5
 from vllm_hijack.core.capability import Capability
 from vllm_hijack.core.errors import PatchError, UnsupportedError, shorten
 from vllm_hijack.core.facts import Choice, Kind, facts_of
@@ -36,6 +37,7 @@ WORDS: dict[Kind, str] = {
     "model_type": "its model_type",
     "transformers": "the Transformers backend",
     "remote": "the Transformers backend, on the checkpoint's own code (auto_map)",
+    "read": "a native class that was written from its code, and matched it in a probe",
 }
 _routes: weakref.WeakKeyDictionary[Any, Route] = weakref.WeakKeyDictionary()
 
@@ -45,7 +47,7 @@ class Route:
 
     def __init__(self, model_config: Any) -> None:
         self._model = weakref.proxy(model_config)
-        choice = choice_of(model_config)
+        self._choice = choice = choice_of(model_config)
         self.kind, self.architecture, self._target = choice.kind, choice.architecture, choice.target
 
     @cached_property
@@ -59,12 +61,15 @@ class Route:
     def pipelines(self) -> bool:
         """Whether the class can run in stages, though vLLM's registry may not know it."""
         own = self.kind == "pack" or facts_of(self._model).is_native
-        return own and hasattr(self.model_class, "make_empty_intermediate_tensors")
+        stages = own and hasattr(self.model_class, "make_empty_intermediate_tensors")
+        return stages or self.hf_class is not None
 
     @cached_property
     def model_class(self) -> type:
         if self._target:
             return pkgutil.resolve_name(self._target)
+        if self._choice.source:
+            return class_from(self._choice)
         if self.hf_class:
             from vllm_hijack.models import backend
 
@@ -80,6 +85,19 @@ def route_of(model_config: Any) -> Route:
     if model_config not in _routes:
         _routes[model_config] = Route(model_config)
     return _routes[model_config]
+
+
+def reroute(model_config: Any, choice: Choice) -> None:
+    facts_of(model_config).choice = choice
+    _routes[model_config] = Route(model_config)
+
+
+def class_from(choice: Choice) -> Any:
+    """The class in a choice's `source`, which holds names and literals of the model's code only."""
+    module: dict[str, Any] = {"__name__": f"{native.__name__}.read"}
+    exec(choice.source, module)
+    members = {"ignored": choice.ignored, "__module__": module["__name__"]}
+    return type(choice.architecture, (module["ReadForCausalLM"],), members)
 
 
 def choice_of(model_config: Any) -> Choice:
@@ -112,7 +130,7 @@ def settle(model_config: Any) -> None:
 def _fit_to_route(model_config: Any) -> None:
     config = model_config.hf_config
     config.architectures = list(getattr(config, "architectures", None) or ())
-    _forced()  # a mistyped value is refused now, and not put off like the refusals below
+    wanted_route()  # a mistyped value is refused now, and not put off like the refusals below
     try:
         choice = facts_of(model_config).choice = _choose(model_config)
     except UnsupportedError:
@@ -121,12 +139,15 @@ def _fit_to_route(model_config: Any) -> None:
         return
     if choice.kind == "vllm":
         return
+    if choice.on_backend or choice.is_dense:
+        rope.drop_sections(config)
     if choice.kind == "transformers":
         # vLLM or the checkpoint may have brought a config class with other keys and defaults.
         wanted = _from_transformers(choice.architecture).config_class
         if not isinstance(config, wanted) and wanted.model_type == config.model_type:
             with refusing(f"transformers' {wanted.__name__} can't take this checkpoint's config"):
-                model_config.hf_config = wanted.from_dict(config.to_dict())
+                own = wanted.from_dict(older_view.without(config).to_dict())
+            model_config.hf_config = older_view.add(own) if older_view.IS_NEEDED else own
             model_config.hf_text_config = model_config.hf_config.get_text_config()
     registered = not (choice.on_backend or choice.target) and registry.knows([choice.architecture])
     names = [choice.architecture]
@@ -141,35 +162,58 @@ def _choose(model: Any) -> Choice:
     plain = not has_code and (not names or any(map(_is_causal_lm, names)))
     typed = CAUSAL_LMS.get(model_type)
 
-    needs_kernels = families.by_type(model_type).state_space and not (
-        layer.active_profile().supports(Capability.STATE_SPACE)
-    )
-    if not _forced() and (choice := _from_pack(model, names or [typed] * plain)):
+    family = families.by_type(model_type)
+    # With transformers 5, Jamba's layers run on any device too.
+    state_space = family.state_space or (older_view.IS_NEEDED and hasattr(config, "mamba_d_state"))
+    needs_kernels = state_space and not layer.active_profile().supports(Capability.STATE_SPACE)
+    wanted = wanted_route()
+    needs_its_code = wanted == "transformers" or older_view.falls_short(config)
+    if not needs_its_code and (choice := _from_pack(model, names or [typed] * plain)):
         return choice
-    if not (_forced() or needs_kernels):
-        if registry.knows(names):
+    if not (needs_its_code or needs_kernels):
+        if wanted == "auto" and registry.knows(names):
             return Choice("vllm", next(name for name in names if registry.knows([name])))
         for name in names:
-            if name in native.ARCHITECTURES:
+            if name in native.ARCHITECTURES and _suits(name, model):
                 return Choice("native", name, is_dense=True)
-        if plain and (name := _own_class_for(model_type)):
+        name = _own_class_for(model_type) if plain else None
+        if name and (_suits(name, model) if name in native.ARCHITECTURES else wanted == "auto"):
             return Choice("model_type", name, is_dense=name in native.ARCHITECTURES)
-    if typed and (plain or typed in names):
+    # Of a multimodal checkpoint, the language model runs.
+    inner = getattr(getattr(config, "text_config", None), "model_type", None)
+    whole = [name for name in names if name.endswith("ForConditionalGeneration")]
+    for_text = whole and inner and not (has_code or getattr(config, "is_encoder_decoder", False))
+    if typed and (plain or typed in names or for_text):
         return Choice("transformers", typed)
+    if for_text and inner in CAUSAL_LMS and hasattr(transformers, whole[0]):
+        return Choice("transformers", whole[0])
     if has_code and model.trust_remote_code:
         return Choice("remote", remote.class_name(config))
 
     fix = (
         "Its own code can run it: if you trust that, pass trust_remote_code=True"
         if has_code
-        else "If it is a causal language model, a newer transformers 4 may have it; else register "
-        "a class with ModelRegistry.register_model"
+        else "If it is a causal language model, register a class with "
+        f"ModelRegistry.register_model, or try a newer transformers: {GET_5}"
     )
     raise UnsupportedError(
         f"Neither vLLM nor transformers {transformers.__version__} has a causal language model "
         f"for {model.model} (architectures {shorten(names)}, model_type {shorten(model_type)}). "
         f"{fix}."
     )
+
+
+def _suits(name: str, model: Any) -> bool:
+    """False for a config that this native class leaves to the backend."""
+    own = pkgutil.resolve_name(native.ARCHITECTURES[name])
+    if not own.gives_way or wanted_route() == "native" or name not in dir(transformers):
+        return True
+    try:
+        own.prepare(model)
+    except UnsupportedError as error:
+        logger.info("%s is not for %s: %s", own.__name__, model.model, error)
+        return False
+    return True
 
 
 def _from_pack(model: Any, names: list[str]) -> Choice | None:
@@ -206,8 +250,8 @@ def _from_transformers(architecture: str) -> Any:
         return getattr(transformers, architecture)
 
 
-def _forced() -> bool:
-    return one_of(ROUTE, "auto", "transformers") == "transformers"
+def wanted_route() -> str:
+    return one_of(ROUTE, "auto", "native", "transformers")
 
 
 def _is_causal_lm(name: str) -> bool:

@@ -72,12 +72,16 @@ def table(config: Any, positions: torch.Tensor, length: int) -> torch.Tensor:
 
 def _frequencies(config: Any, device: torch.device, length: int) -> tuple[torch.Tensor, float]:
     kind = rope.table_kind(config)
-    if kind != "yarn":
+    if kind not in ("default", "yarn"):
         own, scale = rope.for_transformers(config, length > fixed_up_to(config))
         frequencies, usual = ROPE_INIT_FUNCTIONS[kind](own, device, length)
         return frequencies, scale or usual
+    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    width = int(size * rope.share_of(config))
+    plain = 1.0 / config.rope_theta ** (torch.arange(0, width, 2, device=device).float() / width)
+    if kind == "default":
+        return plain, 1.0
     # Each release of transformers before 4.56 ignores one or another of YaRN's keys.
-    plain, _ = ROPE_INIT_FUNCTIONS["default"](config, device)
     first, last = rope.yarn_ramp(config, 2 * len(plain))
     pairs = torch.arange(len(plain), dtype=torch.float32, device=device)
     share = ((pairs - first) / (last - first or 1e-3)).clamp(0, 1)
@@ -114,7 +118,7 @@ def set_rotary(model: torch.nn.Module, model_config: Any) -> None:
     """Replace the model's rotary embedding, unless it is the one that its config asks for."""
     config, length = model_config.hf_text_config, model_config.max_model_len
     owners: list[Any] = [module for module in model.modules() if hasattr(module, "rotary_emb")]
-    if not owners or rope.table_kind(config) not in ROPE_INIT_FUNCTIONS:
+    if not owners or rope.table_kind(config) not in ("default", *ROPE_INIT_FUNCTIONS):
         return
     stock, head_size = owners[0].rotary_emb, model_config.get_head_size()
     if stays_vllms(model_config):

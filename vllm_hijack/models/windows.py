@@ -84,8 +84,8 @@ def set_windows(model: Any, model_config: Any) -> None:
 
     if hasattr(model, "spec_for"):  # a native class, whose layers without one are to have none
         return
-    if plan := facts_of(model_config).backend:  # the backend read them from the masks
-        for index, layer in enumerate(plan.layers):
+    if facts_of(model_config).backend:  # the backend read them from the masks
+        for index, layer in enumerate(model.plan.layers):
             set_window(model.attention[index], layer.window)
         return
     for name, module in model.named_modules():

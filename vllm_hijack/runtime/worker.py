@@ -11,6 +11,7 @@ from typing import Any
 from vllm_hijack import layer
 from vllm_hijack.compat.configs import is_encoder_decoder
 from vllm_hijack.core import settings
+from vllm_hijack.core.facts import facts_of
 from vllm_hijack.runtime import cache, distributed
 from vllm_hijack.runtime.device import free_memory, is_host, open_device
 
@@ -49,7 +50,10 @@ def determine_num_available_blocks(worker: Any) -> tuple[int, int]:
     )
     share = layer.active_profile().defaults.kv_cache_share * config.gpu_memory_utilization
     space = int(settings.number(settings.CACHE_SPACE, "GiB") * cache.GIB) or None
-    return cache.count_blocks(demand, _room(worker), share, space), swap_blocks
+    room, states = _room(worker), facts_of(worker.model_config).states
+    if room is not None and states:  # they take their memory as sequences come
+        room = max(room - states.nbytes, 0)
+    return cache.count_blocks(demand, room, share, space), swap_blocks
 
 
 def _room(worker: Any) -> int | None:

@@ -47,6 +47,8 @@ class Limits:
     chunk: int | None = None
     #: Rows of the embedding past the vocabulary. None if the class alone knows what ids it takes.
     input_only: int | None = 0
+    #: The model keeps a state for each sequence, and can tell a fork's parent only at the prompt.
+    recurrent: bool = False
 
     @classmethod
     def of(cls, config: Any) -> Limits:
@@ -62,6 +64,7 @@ class Limits:
             speculating=bool(config.speculative_config),
             chunk=scheduler.max_num_batched_tokens if scheduler.chunked_prefill_enabled else None,
             input_only=_input_only(model),
+            recurrent=bool(facts_of(model).states),
         )
 
 
@@ -155,6 +158,8 @@ def _sampling_problems(params: Any, limits: Limits, slots: bool) -> Iterator[str
     several, profile = "n or best_of above 1, as in beam search,", layer.active_profile()
     if limits.speculating:
         yield f"{several} can't be speculated on. Send separate requests."
+    if limits.recurrent and getattr(params, "use_beam_search", False):
+        yield "A model with recurrent layers can't take use_beam_search. Use n, or LLM.beam_search."
     if slots:
         yield (
             f"{several} needs a copy of the cache, which this device can't make. Send separate "

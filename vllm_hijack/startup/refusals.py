@@ -67,27 +67,27 @@ _SCHEDULER, _CACHE, _PARALLEL = "scheduler_config", "cache_config", "parallel_co
 # fmt: off
 SETTINGS = (
     Setting("enable_prefix_caching", f"{_CACHE}.enable_prefix_caching",
-            Can.PREFIX_CACHING, OWN_CACHE | SDK),
+            Can.PREFIX_CACHING, SDK),
     Setting("enable_chunked_prefill", f"{_SCHEDULER}.chunked_prefill_enabled",
             Can.CHUNKED_PREFILL, SDK),
     Setting("preemption_mode", f"{_SCHEDULER}.preemption_mode", Can.SWAP, SDK, off="recompute"),
-    Setting("speculative_model", "speculative_config", Can.SPECULATION, STATIC | OWN_CACHE | SDK),
+    Setting("speculative_model", "speculative_config", Can.SPECULATION, STATIC | SDK),
     Setting("num_scheduler_steps", f"{_SCHEDULER}.num_scheduler_steps",
-            Can.MULTI_STEP, STATIC | OWN_CACHE | SDK, off=1),
-    Setting("enable_lora", "lora_config", Can.LORA, STATIC | BACKEND | SDK),
+            Can.MULTI_STEP, STATIC | SDK, off=1),
+    Setting("enable_lora", "lora_config", Can.LORA, STATIC | OWN_CACHE | SDK),
     Setting("enable_prompt_adapter", "prompt_adapter_config",
             Can.PROMPT_ADAPTERS, STATIC | BACKEND | SDK),
     Setting("tensor_parallel_size", f"{_PARALLEL}.tensor_parallel_size",
             Can.TENSOR_PARALLEL, STATIC | OWN_CACHE, off=1),
     Setting("pipeline_parallel_size", f"{_PARALLEL}.pipeline_parallel_size",
-            Can.PIPELINE_PARALLEL, STATIC | BACKEND | SDK, off=1),
+            Can.PIPELINE_PARALLEL, STATIC | OWN_CACHE | SDK, off=1),
     Setting("distributed_executor_backend='ray'", f"{_PARALLEL}.use_ray", Can.RAY, STATIC),
     Setting("kv_cache_dtype", f"{_CACHE}.cache_dtype",
             Can.FP8_KV_CACHE, STATIC | OWN_CACHE | SDK, off="auto"),
     Setting("cpu_offload_gb", f"{_CACHE}.cpu_offload_gb", Can.CPU_OFFLOAD, STATIC | BACKEND | SDK),
     Setting("collect_detailed_traces='model'", "observability_config.collect_model_forward_time",
             Can.FORWARD_TIMING, STATIC),
-    Setting("quantization", _quantization, Can.QUANTIZATION, STATIC | BACKEND | SDK),
+    Setting("quantization", _quantization, Can.QUANTIZATION, STATIC | SDK),
     Setting("architectures", _layers_with("mamba_d_state"), Can.STATE_SPACE, STATIC),
     Setting("architectures", _layers_with("blocksparse_block_size"), Can.BLOCK_SPARSE, STATIC),
     Setting("num_lookahead_slots", None, None, SDK),
@@ -148,7 +148,12 @@ def by_route(engine: Any, model: Any) -> Plan | None:
         model.hf_config.get_text_config()
     fix = "use a model that vLLM has"
     _refuse(f"{name} runs on the Transformers backend, which lacks", _on(BACKEND, engine), fix)
-    plan = backend.probe_for(route.hf_class, model, engine.parallel_config.tensor_parallel_size)
+    ranks = engine.parallel_config.tensor_parallel_size
+    if model.quantization == "bitsandbytes" and ranks > 1:  # its loader splits by Llama's names
+        _refuse(f"With bitsandbytes, {name} can't have", ["tensor_parallel_size"], fix)
+    plan = backend.probe_for(
+        route.hf_class, model, ranks, engine.parallel_config.pipeline_parallel_size
+    )
     why = plan.why_not_paged or plan.why_eager
     if why and layer.active_profile().supports(Can.STATIC_SHAPES):
         raise UnsupportedError(

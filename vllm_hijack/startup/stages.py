@@ -82,7 +82,7 @@ def read_config(original: Any, model: Any, trust_remote_code: bool, *a: Any, **k
         for given in (call.arguments, call.arguments.get("kwargs", {})):
             given.update(values.as_meant(given, source="the engine's arguments"))
     lent = lent_to_transformers() if on("config.native_classes") else nullcontext()
-    with lent, setting(FOR_VLLM, True):
+    with lent, setting(FOR_VLLM, True), values.naming_transformers_5():
         config = original(*call.args, **call.kwargs, **where)
     if on("registry.kernel_names") and not trust_remote_code:
         remote.drop_kernel_names(config)
@@ -164,6 +164,11 @@ def check_engine(original: Any, self: Any) -> None:
     if replaced or (late and facts_of(model).own_windows):
         self.cache_config.sliding_window = model.get_sliding_window()
     built_here = configs.models_of(self) if registry.builds_torch_model(self) else []
+    if built_here and on("registry.fast_path") and resolve.choice_of(model).on_backend:
+        with exported(_FORK_SAFE):
+            from vllm_hijack.startup import fast_path
+
+            fast_path.take(self)
     for own in built_here if on("registry.configure") else ():
         route = resolve.route_of(own)
         logger.info(
@@ -183,7 +188,10 @@ def check_engine(original: Any, self: Any) -> None:
     for own in built_here:
         if on("config.native_prepare") and facts_of(own).is_native:
             # A plugin may since have registered a class of its own under that name.
-            getattr(resolve.route_of(own).model_class, "prepare", lambda _: None)(own)
+            native = resolve.route_of(own).model_class
+            getattr(native, "prepare", lambda _: None)(own)
+            if own is model:
+                getattr(native, "fit", lambda _: None)(self)
         if on("config.static_limits") and own is model:
             refusals.by_static_shapes(self)
         if on("registry.limits"):

@@ -23,16 +23,17 @@ def adapt(hf_class: type, model_config: Any) -> type:
     facts.backend = facts.backend or probe_for(hf_class, model_config)  # with no engine's config
     from vllm_hijack.models.backend.model import class_for
 
-    return class_for(hf_class, facts.backend)
+    return class_for(hf_class, facts.backend, facts.states)
 
 
-def probe_for(hf_class: type, model_config: Any, ranks: int = 1) -> Plan:
+def probe_for(hf_class: type, model_config: Any, ranks: int = 1, stages: int = 1) -> Plan:
     if not is_at("transformers", f">={NEEDS}"):
         raise UnsupportedError(
             f"{hf_class.__name__} runs on the Transformers backend, which needs transformers "
             f"{NEEDS} or later, not {version('transformers')}. Run: pip install "
             f"'transformers>={NEEDS},<5'"
         )
-    from vllm_hijack.models.backend.probe import make_plan
+    from vllm_hijack.models.backend.probe import Engine, make_plan
 
-    return make_plan(hf_class, model_config.hf_config, model_config.max_model_len, ranks)
+    engine = Engine(model_config.max_model_len, ranks, stages, bool(model_config.quantization))
+    return make_plan(hf_class, model_config.hf_config, engine)

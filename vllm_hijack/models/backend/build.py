@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 import inspect
+import pkgutil
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, Callable
 
@@ -11,9 +13,10 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from transformers import PretrainedConfig
-from transformers.modeling_utils import no_init_weights
 
+from vllm_hijack.checkpoint import older_view
 from vllm_hijack.checkpoint.rope import state_yarn_factor
+from vllm_hijack.compat import old_torch
 
 
 class _NothingHuge(TorchFunctionMode):
@@ -35,8 +38,11 @@ def build_empty(hf_class: type, hf_config: Any, attention: str) -> Any:
 
     config = _config_for(hf_class, hf_config)
     config._attn_implementation = attention
+    config._experts_implementation = "eager"
+    home = "initialization" if older_view.IS_NEEDED else "modeling_utils"
+    no_init_weights = pkgutil.resolve_name(f"transformers.{home}:no_init_weights")
     hook = nn.modules.module.register_module_parameter_registration_hook(to_meta)
-    with hook, no_init_weights(), _NothingHuge():
+    with hook, no_init_weights(), _NothingHuge(), old_torch.for_other_code():
         model = hf_class(config)
     model.tie_weights()
     return model.eval()
@@ -47,7 +53,8 @@ def fill(model: nn.Module, make: Callable[[str, torch.Tensor], torch.Tensor]) ->
     made: dict[torch.Tensor, nn.Parameter] = {}
     for name, old in list(model.named_parameters(remove_duplicate=False)):
         if old not in made:
-            made[old] = nn.Parameter(make(name, old), requires_grad=False)
+            new = make(name, old)
+            made[old] = old if new is old else nn.Parameter(new, requires_grad=False)
         owner, _, leaf = name.rpartition(".")
         setattr(model.get_submodule(owner), leaf, made[old])
 
@@ -63,22 +70,45 @@ def logits_of(output: Any) -> torch.Tensor:
     return (output.logits if hasattr(output, "logits") else output[0])[0]
 
 
+def local_keys(config: Any, length: int) -> list[str]:
+    """The config's keys that may keep a token from seeing all of `length` tokens."""
+    return [
+        key
+        for key, value in vars(config.get_text_config()).items()
+        if ("window" in key or key == "attention_chunk_size")
+        and "layer" not in key
+        and type(value) is int
+        and 0 < value < length
+    ]
+
+
+def shortened(hf_config: Any, keys: Iterable[str]) -> Any:
+    """A config in which these lengths are less than a probe's prompt."""
+    config = copy.deepcopy(hf_config)
+    for key in keys:
+        setattr(config.get_text_config(), key, 4)
+    return config
+
+
 @lru_cache(maxsize=16)
 def _parameters(forward: Any) -> frozenset[str]:
     return frozenset(inspect.signature(forward).parameters)
 
 
 def _config_for(hf_class: Any, hf_config: Any) -> Any:
-    config = copy.deepcopy(hf_config)
+    keeps_keys = older_view.is_written_for_4(hf_config) or not older_view.IS_NEEDED
+    config = copy.deepcopy(hf_config) if keeps_keys else older_view.without(hf_config)
     if type(getattr(config, "text_config", None)) is hf_class.config_class is not type(config):
         config = config.text_config
     if window := getattr(config, "interleaved_sliding_window", None):  # hidden from vLLM only
         config.sliding_window = window
-    state_yarn_factor(config.get_text_config())
+    if not older_view.IS_NEEDED:
+        state_yarn_factor(config.get_text_config())
     # transformers builds a model within a model in the dtype that its own config names.
     for part in vars(config).values():
         if isinstance(part, PretrainedConfig):
-            part.torch_dtype = torch.get_default_dtype()
+            key = "dtype" if older_view.IS_NEEDED else "torch_dtype"
+            setattr(part, key, torch.get_default_dtype())
     # What a checkpoint was last trained or inspected with is of no use here.
     for key in ("output_attentions", "output_hidden_states", "output_router_logits"):
         if getattr(config, key, False):

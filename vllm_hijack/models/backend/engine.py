@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -12,10 +13,12 @@ from vllm_hijack.core.capability import Capability
 from vllm_hijack.core.errors import UnsupportedError
 from vllm_hijack.core.facts import facts_of
 from vllm_hijack.core.log import logger
+from vllm_hijack.models import recurrent
 from vllm_hijack.models.backend.plan import Plan
+from vllm_hijack.models.backend.sizes import caches_of
 
 # The head sizes that both FlashAttention and vLLM's paged kernel are compiled for.
-_KERNEL_SIZES = (64, 96, 128, 192, 256)
+KERNEL_SIZES = (64, 96, 128, 192, 256)
 
 
 def fit(name: str, plan: Plan, engine: Any) -> None:
@@ -30,9 +33,18 @@ def fit(name: str, plan: Plan, engine: Any) -> None:
         )
     elif not layer.active_profile().supports(Capability.PORTABLE_RUNTIME):
         plan = _for_vllms_kernels(name, plan, engine)
+    elif layer.active_profile().supports(Capability.STATIC_SHAPES) or not layer.on(
+        "registry.layer_caches"
+    ):
+        plan = _with_one_shape(plan)
 
     facts_of(model).backend = plan
     engine.cache_config.sliding_window = model.get_sliding_window()
+    if plan.mixers:
+        stages = map(plan.in_stage, range(engine.parallel_config.pipeline_parallel_size))
+        recurrent.fit(name, engine, max(sum(m.state_bytes for m in own.mixers) for own in stages))
+    elif not plan.paged:
+        recurrent.turn_off(name, engine, "it keeps its own cache")
     if not _sizes_follow(plan, engine):
         raise UnsupportedError(
             f"{name} runs on the Transformers backend, which needs the patch "
@@ -66,9 +78,24 @@ def _for_vllms_kernels(name: str, plan: Plan, engine: Any) -> Plan:
     flash = windows == {None} and engine.model_config.dtype != torch.float32
     if any(each.soft_cap for each in plan.layers) and not (flash or layer.on("attention.soft_cap")):
         raise refuse("a soft cap on attention, in float32 or with a sliding window", elsewhere)
-    if plan.head_size > _KERNEL_SIZES[-1]:
-        raise refuse(f"heads of size {plan.head_size}", "Use a profile with portable_runtime.")
-    return plan._replace(head_size=min(size for size in _KERNEL_SIZES if size >= plan.head_size))
+    if (size := max((each.cache_shape[1] for each in plan.layers), default=0)) > KERNEL_SIZES[-1]:
+        raise refuse(
+            f"heads of size {size}", "Use a profile with portable_runtime, such as triton."
+        )
+    return _with_one_shape(plan, min(own for own in KERNEL_SIZES if own >= size))
+
+
+def _with_one_shape(plan: Plan, size: int = 0) -> Plan:
+    """Narrower heads are padded, and fewer ones repeated."""
+    heads = math.lcm(*(each.kv_heads for each in plan.layers))
+    if any(each.heads % heads for each in plan.layers):
+        raise UnsupportedError(
+            "This model's layers have numbers of heads that no one shape of cache fits. Use a "
+            "profile with portable_runtime and no static shapes, and registry.layer_caches."
+        )
+    return plan._replace(
+        cache_shape=(heads, max([size, *(own for _, own in plan.caches.values())]))
+    )
 
 
 def _sizes_follow(plan: Plan, engine: Any) -> bool:
@@ -76,4 +103,5 @@ def _sizes_follow(plan: Plan, engine: Any) -> bool:
     if not plan.paged:
         return configs.tell_of_requests(model, parallel)
     seen = model.get_num_layers(parallel), model.get_num_kv_heads(parallel), model.get_head_size()
-    return seen == (len(plan.layers), plan.layers[0].kv_heads, plan.head_size)
+    caches = caches_of(model, parallel)
+    return seen == (len(caches), *map(max, zip(*caches)))

@@ -1,7 +1,4 @@
-"""gpt-oss's experts on the Triton kernel.
-
-On a GPU, transformers computes every expert for every token, and on the host it loops over them.
-"""
+"""Find the stacked experts that a kernel can run in place of transformers' loop over them."""
 
 from __future__ import annotations
 
@@ -11,18 +8,38 @@ from typing import Any
 import torch
 
 from vllm_hijack import layer
+from vllm_hijack.models.backend.census import is_altered
 
-_CLASS = ("transformers.models.gpt_oss.modeling_gpt_oss", "GptOssExperts")
+_GPT_OSS = ("transformers.models.gpt_oss.modeling_gpt_oss", "GptOssExperts")
+_PECULIAR = ("has_bias", "has_post_expert_norm", "is_transposed")
 
 
-def fused_in(model: Any) -> list[Any]:
-    """The modules that the kernel is to run."""
+def plain_in(model: Any) -> list[tuple[str, Any]]:
+    """The SwiGLU experts behind the interface of transformers 5, which says what they compute."""
+    return [(name, own) for name, own in model.named_modules() if _is_plain(own)]
+
+
+def _is_plain(module: Any) -> bool:
+    gate = getattr(type(module), "_apply_gate", None)
+    return (
+        getattr(gate, "__name__", "") == "_default_apply_gate"
+        and module.has_gate
+        and not is_altered(module)
+        and not any(getattr(module, flag) for flag in _PECULIAR)
+        and "silu" in type(module.act_fn).__name__.lower()
+        and module.state_dict().keys() == {"gate_up_proj", "down_proj"}
+        and len(module.gate_up_proj) == len(module.down_proj) == module.num_experts
+    )
+
+
+def clamped_in(model: Any) -> list[Any]:
+    """gpt-oss's, where the Triton kernel is to run them."""
     modules = model.modules() if layer.on("executor.triton_gpt_oss") else ()
-    return [own for own in modules if (type(own).__module__, type(own).__name__) == _CLASS]
+    return [own for own in modules if (type(own).__module__, type(own).__name__) == _GPT_OSS]
 
 
 def fuse(model: Any) -> None:
-    for module in fused_in(model):
+    for module in clamped_in(model):
         module.forward = partial(_forward, module)
 
 
@@ -33,5 +50,7 @@ def _forward(
 
     matrices = self.gate_up_proj.mT, self.down_proj.mT
     clamped = Clamped(self.gate_up_proj_bias, self.down_proj_bias, self.alpha, self.limit)
-    weights = routing_weights.gather(1, router_indices)
-    return mix(hidden_states, *matrices, weights, router_indices, clamped).view_as(hidden_states)
+    if not hasattr(self, "has_gate"):  # transformers 4 gives a weight for every expert
+        routing_weights = routing_weights.gather(1, router_indices)
+    mixed = mix(hidden_states, *matrices, routing_weights, router_indices, clamped)
+    return mixed.view_as(hidden_states)

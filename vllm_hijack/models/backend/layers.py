@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Sequence
 from typing import Any, Callable
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 from transformers.masking_utils import AttentionMaskInterface
 
-from vllm_hijack.models.backend import packed
-from vllm_hijack.models.backend.plan import Layer
+from vllm_hijack.checkpoint import setting
+from vllm_hijack.models.backend import mixers, packed
+from vllm_hijack.models.backend.build import local_keys
+from vllm_hijack.models.backend.plan import Layer, Mixer
 from vllm_hijack.models.backend.stand_in import alike
 from vllm_hijack.ops.attention import Span, attend, make_tiles
+from vllm_hijack.runtime.states import Prompt, Slots, Step
 
+TOKENS = (5, 11, 7, 13, 4, 9)
 _UNDERSTOOD = ("s_aux", "position_ids", "cache_position")
 
 
@@ -21,9 +27,9 @@ class NotPaged(Exception):
     """Why a model can't run on packed tokens and the paged cache."""
 
 
-def _mask(cache_position: torch.Tensor, mask_function: Callable[..., Any], **_: Any) -> Any:
+def _mask(mask_function: Callable[..., Any], **given: Any) -> Any:
     """A mask that carries its rule to the layers that use it. Only a probe asks for one."""
-    mask: Any = _causal_mask(len(cache_position))
+    mask: Any = _causal_mask(given.get("q_length") or len(given["cache_position"]))
     mask.rule = mask_function
     return mask
 
@@ -38,8 +44,10 @@ class Recorder:
     expects the blank one of `packed.hidden_states`.
     """
 
-    def __init__(self, length: int | None = None, config: Any = None) -> None:
-        self._length, self._config = length, config
+    def __init__(self, model: Any, length: int | None = None) -> None:
+        self._length, self._config = length, model.config
+        self._names = {module: name for name, module in model.named_modules()}
+        self._keys: list[tuple[torch.Tensor, torch.Tensor]] = []
         self.layers: list[Layer] = []
         #: Each has one row for each token.
         self.tensors: list[torch.Tensor] = []
@@ -56,6 +64,7 @@ class Recorder:
         q, k, v = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
         if q.dim() != 3 or len(k) != len(q):
             raise NotPaged("its attention has more keys than tokens")
+        self._keys.append((key, value))
         layer = Layer(
             heads=q.shape[1],
             kv_heads=k.shape[1],
@@ -64,6 +73,8 @@ class Recorder:
             scale=options.get("scaling") or k.shape[2] ** -0.5,
             soft_cap=options.get("softcap"),
             sinks=options.get("s_aux") is not None,
+            owner=self._names[module],
+            source=next(n for n, own in enumerate(self._keys) if own[0] is key and own[1] is value),
         )
         if self._length:
             _check_formula(module, layer, len(q), options)
@@ -76,8 +87,11 @@ class Recorder:
         return ((v + k.mean(-1, True))[:, shared] + q.mean(-1, True))[None].contiguous()
 
     def _window(self, mask: Any, tokens: int, length: int) -> int | None:
-        if hasattr(mask, "rule"):
-            return _window_of_rule(mask.rule, length)
+        base = getattr(mask, "_base", None)  # a slice that leaves nothing out has the same rule
+        whole = base if base is not None and base.shape == mask.shape else mask
+        if hasattr(whole, "rule"):
+            with _AllText():
+                return _window_of_rule(whole.rule, length)
         # The model's own mask is known for this short prompt only, so the config must be plain.
         local = local_keys(self._config, length)
         causal = _causal_mask(tokens) == 0
@@ -86,22 +100,32 @@ class Recorder:
         return None
 
 
-def record_packed(model: Any, tokens: torch.Tensor, positions: torch.Tensor) -> Recorder:
-    recorder = Recorder()
-    recorder.tensors.append(packed.hidden_states(model, tokens, positions, recorder))
-    return recorder
+class Trial:
+    """Runs a stand-in on packed tokens, as an engine would. It takes over the model's mixers."""
+
+    def __init__(self, model: Any, found: Sequence[Mixer] = ()) -> None:
+        self.model, self.mixers = model, mixers.install(model, found, Slots(3))
+
+    def run(self, tokens: torch.Tensor, positions: torch.Tensor, step: Step | None) -> Recorder:
+        recorder = Recorder(self.model)
+        with setting(mixers.STEP, step):
+            recorder.tensors.append(packed.hidden_states(self.model, tokens, positions, recorder))
+        return recorder
+
+    def prompt(self) -> Recorder:
+        """All of `TOKENS`, as one sequence."""
+        step = Step([Prompt(slice(0, len(TOKENS)), 0, True)], torch.arange(0))
+        return self.run(torch.tensor(TOKENS), torch.arange(len(TOKENS)), step)
 
 
-def local_keys(config: Any, length: int) -> list[str]:
-    """The config's keys that may keep a token from seeing all of `length` tokens."""
-    return [
-        key
-        for key, value in vars(config.get_text_config()).items()
-        if ("window" in key or key == "attention_chunk_size")
-        and "layer" not in key
-        and type(value) is int
-        and 0 < value < length
-    ]
+class _AllText(TorchFunctionMode):
+    """A rule may look up each token's modality. Tokens past the probe's are like its last."""
+
+    def __torch_function__(self, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if f is torch.Tensor.__getitem__ and args[0].shape == (1, len(TOKENS)):
+            table, (row, tokens) = args
+            return table[row, tokens.clamp(max=len(TOKENS) - 1)]
+        return f(*args, **kwargs or {})
 
 
 def _window_of_rule(rule: Callable[..., Any], length: int) -> int | None:

@@ -2,76 +2,130 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
+from contextlib import nullcontext
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
 from torch.nn.functional import pad
 
+from vllm_hijack.checkpoint import setting
 from vllm_hijack.compat.configs import also_from_vllm_config
-from vllm_hijack.models.backend import own_cache, packed, sharding
+from vllm_hijack.core.facts import States
+from vllm_hijack.models.backend import mixers, own_cache, packed, stages, swaps, weights
 from vllm_hijack.models.backend.build import build_empty
-from vllm_hijack.models.backend.plan import Plan
-from vllm_hijack.models.backend.weights import allocate, load
+from vllm_hijack.models.backend.names import Names
+from vllm_hijack.models.backend.plan import Plan, pattern_of
 from vllm_hijack.runtime.gpu.layers import extended
+from vllm_hijack.runtime.states import KeepsStates
 
 from vllm.attention import Attention
-from vllm.distributed import get_tensor_model_parallel_rank, get_tensor_model_parallel_world_size
+from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.sampler import Sampler
+from vllm.sequence import IntermediateTensors
 
 
-def class_for(hf_class: type, plan: Plan) -> type:
+def class_for(hf_class: type, plan: Plan, states: States | None) -> type:
     base = PagedModel if plan.paged else OwnCacheModel
-    members = {"hf_class": hf_class, "plan": plan, "__module__": __name__}
+    # vLLM takes these for the ends of modules' names, and an adapter's last names from the mapping.
+    ends = (own.partition(r"\.")[2] for own in plan.parts.adaptable)
+    adaptable = {end: [end.rpartition(".")[2]] for end in sorted(ends) if "." in end}
+    members = {"hf_class": hf_class, "plan": plan, "states": states, "__module__": __name__}
+    members.update(supported_lora_modules=list(adaptable), packed_modules_mapping=adaptable)
     return type(f"Transformers{hf_class.__name__}", (base,), members)
 
 
 class TransformersModel(nn.Module):
+    """It holds the Hugging Face model's modules as its own, so they have a checkpoint's names."""
+
     hf_class: type
     plan: Plan
+    bitsandbytes_stacked_params_mapping: ClassVar[dict[str, Any]] = {}
 
-    def __init__(self, config: Any, attention: str) -> None:
+    def __init__(self, config: Any, attention: str, quant_config: Any) -> None:
         super().__init__()
-        self.config = config
-        self.model = build_empty(self.hf_class, config, attention)
-        self.rank = get_tensor_model_parallel_rank()
-        ranks = get_tensor_model_parallel_world_size()
-        sharding.split(self.model, self.plan.splits, self.rank, ranks)
-        allocate(self.model)
-        self.vocab_size = config.get_text_config().vocab_size
+        model = build_empty(self.hf_class, config, attention)
+        self.config, self.vocab_size = config, config.get_text_config().vocab_size
+        weights.widen(model)
+        names = Names(model)
+        self._leave_out(model)
+        swaps.swap(model, self.plan, quant_config)
+        weights.allocate(model)
+        vars(self).update(hf_model=model, loader=weights.Loader(model, names))
+        for key in ("_modules", "_parameters", "_buffers"):
+            vars(self)[key].update(vars(model)[key])
         self.logits_processor = LogitsProcessor(self.vocab_size, logits_as_input=True)
         self.sampler = Sampler()
+
+    def _leave_out(self, model: Any) -> None:
+        pipeline, head = self.plan.pipeline, model.get_output_embeddings()
+        if pipeline:
+            stages.cut(model, pipeline, get_pp_group().rank_in_group)
+        left_out: tuple[str, ...] = ()
+        for name, module in list(model.named_modules()):
+            is_unused = pattern_of(name) in self.plan.parts.unused
+            if is_unused or (module is head and not get_pp_group().is_last_rank):
+                if not name.startswith(left_out):
+                    swaps.replace(model, name, stages.Absent(module))
+                left_out += (f"{name}.",)
 
     def sample(self, logits: torch.Tensor, sampling_metadata: Any) -> Any:
         return self.sampler(logits, sampling_metadata)
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
-        load(self.model, weights)
+        self.loader.load(weights)
 
 
-class PagedModel(TransformersModel):
+class PagedModel(TransformersModel, KeepsStates):
     """All of a step's tokens in one forward, with attention through vLLM's layer and cache."""
 
+    states: States | None
+    supports_lora = True
+    embedding_modules: ClassVar[dict[str, str]] = {}
+    embedding_padding_modules: ClassVar[list[str]] = []
+
     @also_from_vllm_config
-    def __init__(self, config: Any, cache_config: Any = None, quant_config: Any = None) -> None:
-        super().__init__(config, packed.NAME)
-        self.attention = nn.ModuleList(
-            Attention(
-                layer.heads,
-                self.plan.head_size,
-                layer.scale,
-                layer.kv_heads,
-                cache_config=cache_config,
-                logits_soft_cap=layer.soft_cap,
-            )
-            for layer in self.plan.layers
-        )
-        for layer, attention in zip(self.plan.layers, self.attention):
+    def __init__(
+        self,
+        config: Any,
+        cache_config: Any = None,
+        quant_config: Any = None,
+        lora_config: Any = None,
+    ) -> None:
+        super().__init__(config, packed.NAME, quant_config)
+        self.rank, self.lora_config = get_tensor_model_parallel_rank(), lora_config
+        if lora_config and not hasattr(config, "max_position_embeddings"):  # vLLM's runner asks
+            config.max_position_embeddings = None
+        self.plan = plan = self.plan.in_stage(get_pp_group().rank_in_group)
+        #: For each layer, which of the worker's caches it uses.
+        self._caches = [list(plan.caches).index(layer.source) for layer in plan.layers]
+        self.attention = nn.ModuleList()
+        for layer in plan.layers:
+            heads, size = plan.caches[layer.source]
+            options = {"cache_config": cache_config, "logits_soft_cap": layer.soft_cap}
+            self.attention.append(Attention(layer.heads, size, layer.scale, heads, **options))
             if layer.sinks:
-                extended(attention, "attention sinks")
+                extended(self.attention[-1], "attention sinks")
+        self._shapes = [plan.caches[layer.source] for layer in plan.layers]
+        if self.states:
+            self.make_slots(self.states)
+            mixers.install(self.hf_model, plan.mixers, self.slots)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "lora_manager":  # it has just put its own layers around the linear ones
+            for layer in value.modules.values():
+                swaps.as_torchs(layer, layer.base_layer, adapted=True)
+
+    def own_name(self, module: str) -> str:
+        """The model's name for an adapter's module, which may have been trained beside a tower."""
+        name = self.loader.names.own_name(f"{module}.weight")[0].removesuffix(".weight")
+        is_unused = any(re.match(rf"{own}\.", name) for own in self.plan.parts.unused)
+        return "" if is_unused else name
 
     def forward(
         self,
@@ -79,25 +133,42 @@ class PagedModel(TransformersModel):
         positions: torch.Tensor,
         kv_caches: list[torch.Tensor],
         attn_metadata: Any,
-        intermediate_tensors: Any = None,
-    ) -> torch.Tensor:
-        layers = zip(self.plan.layers, self.attention, kv_caches)
-        size = self.plan.head_size
+        intermediate_tensors: IntermediateTensors | None = None,
+        **requests: Any,
+    ) -> torch.Tensor | IntermediateTensors:
+        layers = zip(self.plan.layers, self.attention, self._caches, self._shapes)
 
         def attend(module: Any, query: Any, key: Any, value: Any, *_: Any, **options: Any) -> Any:
-            layer, attention, cache = next(layers)
+            layer, attention, cache, (heads, size) = next(layers)
             if layer.sinks:
                 parts = options["s_aux"].split(layer.heads)
                 attention.impl.sinks = parts[self.rank % len(parts)]
+            if heads != layer.kv_heads:
+                key, value = (x.repeat_interleave(heads // layer.kv_heads, 1) for x in (key, value))
             q, k, v = (_rows(tensor, size, value.dtype) for tensor in (query, key, value))
-            output = attention(q, k, v, cache, attn_metadata).view(1, -1, layer.heads, size)
-            return output[..., : layer.value_size].contiguous()
+            output = attention(q, k, v, kv_caches[cache], attn_metadata)
+            return output.view(1, -1, layer.heads, size)[..., : layer.value_size].contiguous()
 
-        return packed.hidden_states(self.model, input_ids, positions, attend)
+        step = self.states and self.step_of(positions, kv_caches, attn_metadata, **requests)
+        received = intermediate_tensors and intermediate_tensors["hidden_states"]
+        with (
+            setting(mixers.STEP, step) if step else nullcontext(),
+            setting(stages.RECEIVED, received) if self.plan.pipeline else nullcontext(),
+        ):
+            hidden = packed.hidden_states(self.hf_model, input_ids, positions, attend)
+        is_last = not self.plan.pipeline or get_pp_group().is_last_rank
+        return hidden if is_last else IntermediateTensors({"hidden_states": hidden})
+
+    def make_empty_intermediate_tensors(
+        self, batch_size: int, dtype: torch.dtype, device: torch.device
+    ) -> IntermediateTensors:
+        assert self.plan.pipeline is not None
+        zeros = torch.zeros(batch_size, *self.plan.pipeline.between, dtype=dtype, device=device)
+        return IntermediateTensors({"hidden_states": zeros})
 
     def compute_logits(self, hidden_states: torch.Tensor, sampling_metadata: Any) -> Any:
         rows = hidden_states.index_select(0, sampling_metadata.selected_token_indices)
-        logits = self.model.get_output_embeddings()(rows)[:, : self.vocab_size]
+        logits = self.hf_model.get_output_embeddings()(rows)[:, : self.vocab_size]
         # Where each rank runs an engine of its own, as in verl, each one samples.
         if self.rank and self.logits_processor.use_gather:
             return None
@@ -118,13 +189,13 @@ class OwnCacheModel(TransformersModel):
 
     @also_from_vllm_config
     def __init__(self, config: Any, cache_config: Any = None, quant_config: Any = None) -> None:
-        super().__init__(config, "eager")
+        super().__init__(config, "eager", quant_config)
         self._requests: dict[int, str] = {}
 
     @cached_property
     def sequences(self) -> own_cache.Sequences:
         assert self.plan.way is not None
-        return own_cache.Sequences(own_cache.Stepper(self.model, self.plan.way))
+        return own_cache.Sequences(own_cache.Stepper(self.hf_model, self.plan.way))
 
     def forward(
         self,

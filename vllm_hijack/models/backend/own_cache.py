@@ -25,7 +25,7 @@ WAYS = ("direct", "old_methods", "prepared", "uncached")
 #: prompt is shorter than its kernel, and so few tokens cost little to compute again.
 SHORTEST = 8
 
-_CACHE_NAMES = ("past_key_values", "cache_params", "state", "mems", "past_buckets_states")
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
 
 
 class _OldCache(DynamicCache):
@@ -76,8 +76,9 @@ class Stepper:
             inputs["input_ids"] = ids[:, start:]
         output = call(model, **{**inputs, "logits_to_keep": rows, "num_logits_to_keep": rows})
         names = () if self._way == "uncached" or len(tokens) < SHORTEST else _CACHE_NAMES
-        kept = {name: getattr(output, name, None) for name in names}
-        return logits_of(output)[-rows:], {k: v for k, v in kept.items() if v is not None}
+        fields = output if isinstance(output, dict) else getattr(output, "__dict__", {})
+        kept = {name: fields[name] for name in names if fields.get(name) is not None}
+        return logits_of(output)[-rows:], kept
 
 
 @dataclass

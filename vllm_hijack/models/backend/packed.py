@@ -38,12 +38,12 @@ def _attention(*args: Any, **kwargs: Any) -> tuple[torch.Tensor, None]:
 AttentionInterface.register(NAME, _attention)
 
 
-class _AtHead(Exception):
-    """Ends a forward where the head would compute logits for every token."""
+class Stop(Exception):
+    """Ends a forward with its hidden states: at the head, or at the next pipeline stage's layer."""
 
 
 def _stop(head: Any, inputs: tuple[torch.Tensor, ...]) -> None:
-    raise _AtHead(inputs[0])
+    raise Stop(inputs[0])
 
 
 def hidden_states(
@@ -52,7 +52,7 @@ def hidden_states(
     """What the model gives its head, as `[tokens, hidden_size]`."""
     head = model.get_output_embeddings()
     # A model that is given a mask of four dimensions builds none. This one takes no memory.
-    mask = head.weight.new_zeros(()).expand(1, 1, len(tokens), len(tokens))
+    mask = model.get_input_embeddings().weight.new_zeros(()).expand(1, 1, len(tokens), len(tokens))
     try:
         with attending(attend), head.register_forward_pre_hook(_stop):
             call(
@@ -63,7 +63,7 @@ def hidden_states(
                 attention_mask=mask,
                 use_cache=False,
             )
-    except _AtHead as stopped:
+    except Stop as stopped:
         return stopped.args[0].squeeze(0)
     raise RuntimeError("the forward never calls its output embeddings")
 

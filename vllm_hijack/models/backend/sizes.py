@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 
 from vllm_hijack.core.facts import facts_of
 
+#: vLLM can't do without a paged cache, so a stage that has no attention gets the least one.
+_LEAST = (1, 64)
+
 
 class Sizes(NamedTuple):
     layers: int
@@ -16,14 +19,30 @@ class Sizes(NamedTuple):
     window: int | None = None
 
 
-def sizes_of(model_config: Any) -> Sizes | None:
+def stage_of(parallel_config: Any) -> int:
+    return parallel_config.rank // parallel_config.tensor_parallel_size if parallel_config else 0
+
+
+def caches_of(model_config: Any, parallel_config: Any) -> list[tuple[int, int]]:
+    """The heads and the head size of each of a worker's caches, on the backend's paged path."""
+    plan = facts_of(model_config).backend
+    if not (plan and plan.paged):
+        return []
+    own = plan.in_stage(stage_of(parallel_config)).caches
+    return list(own.values()) or [plan.cache_shape or _LEAST]
+
+
+def sizes_of(model_config: Any, parallel_config: Any = None) -> Sizes | None:
     """None for a model that is not on the backend."""
     if not (plan := facts_of(model_config).backend):
         return None
-    if plan.paged:
-        first, windows = plan.layers[0], {layer.window for layer in plan.layers}
-        window = first.window if len(windows) == 1 else None
-        return Sizes(len(plan.layers), first.heads, first.kv_heads, plan.head_size, window)
+    if caches := caches_of(model_config, parallel_config):
+        windows = {layer.window for layer in plan.layers}
+        kv_heads, size = map(max, zip(*caches))
+        heads = max((layer.heads for layer in plan.layers), default=1)
+        return Sizes(
+            len(caches), heads, kv_heads, size, windows.pop() if len(windows) == 1 else None
+        )
     # No such cache is allocated. The estimate makes the scheduler leave room for the model's.
     count = partial(_count, model_config.hf_text_config)
     heads = count("num_attention_heads", 1)

@@ -1,38 +1,37 @@
-"""Updates for a model on the backend, whose parameters have transformers' own names and shapes."""
+"""Updates for a model on the backend, whose tensors have transformers' own names and shapes."""
 
 from __future__ import annotations
 
-from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
 
 from vllm_hijack.checkpoint.tensors import changes_nothing
-from vllm_hijack.models.backend import weights
 from vllm_hijack.models.updates import Misfit
 from vllm_hijack.models.weights import Weights
 
 
 class OnBackend:
     def __init__(self, model: Any) -> None:
-        self._model = model.model
+        self._loader = model.loader
 
     def names_for(self, name: str, tensor: Tensor) -> tuple[str, ...]:
-        names = weights.names_for(self._model, name)
-        for own in names:
-            with suppress(AttributeError):
-                layer, leaf = weights.place_of(self._model, own)
-                if leaf in layer._non_persistent_buffers_set:
-                    return ()
-                if isinstance(getattr(layer, leaf), Tensor):
-                    if list(tensor.shape) != (wanted := weights.whole_shape(layer, leaf)):
-                        raise Misfit.of_shape(tensor.shape, wanted)
-                    return (own,)
-        if changes_nothing(name, tensor) or weights.is_ignored(self._model, names):
+        loader, names = self._loader, self._loader.names
+        own = name if name in names.whole else names.own_name(name)[0]
+        if loader.is_absent(own) or loader.is_computed(own):
             return ()
-        raise Misfit.of_name()
+        if own not in names.whole:
+            if changes_nothing(name, tensor) or names.is_ignored(name, own):
+                return ()
+            raise Misfit.of_name()
+        if tensor.shape != (wanted := names.whole[own].shape):
+            raise Misfit.of_shape(tensor.shape, wanted)
+        target = loader.target_of(next(names.unstacked(own, names.whole[own]))[0])
+        if target is None or (target.element_size() == 1 and tensor.element_size() > 1):
+            raise Misfit("is quantised in this engine. Start a new engine with the new weights")
+        return (own,)
 
     def write(self, tensors: Weights) -> None:
-        for name, tensor in tensors:
-            layer, leaf = weights.place_of(self._model, name)
-            getattr(layer, leaf).copy_(weights.own_part(layer, leaf, tensor))
+        for whole in tensors:
+            for name, tensor in self._loader.names.unstacked(*whole):
+                self._loader.write(name, tensor)

@@ -3,109 +3,182 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from vllm_hijack.checkpoint.heads import same
 from vllm_hijack.checkpoint.tensors import Check
 from vllm_hijack.core.log import logger
 from vllm_hijack.models.backend.build import fill
-from vllm_hijack.models.backend.sharding import Linear
+from vllm_hijack.models.backend.names import Names
+from vllm_hijack.models.backend.stages import Absent
+from vllm_hijack.models.experts import PARTS, FusedExperts
+from vllm_hijack.models.unfilled import Marks
+from vllm_hijack.models.weights import Weights
 
-_OLD_NAMES = {r"LayerNorm\.gamma$": "LayerNorm.weight", r"LayerNorm\.beta$": "LayerNorm.bias"}
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+
+# For an 8-bit cache, which does without them.
+_CACHE_SCALE = re.compile(r"\.((k|v|kv)_scale|(k|v)_proj\.output_scale)$")
 
 
-def allocate(model: Any) -> None:
-    """Give an empty model uninitialised parameters, on the default device."""
-    dtype = torch.get_default_dtype()
+def widen(model: Any) -> None:
+    """Give an empty model's tensors the dtypes that transformers loads them in."""
     wide = set(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
-    if dtype == torch.float16:
+    if torch.get_default_dtype() == torch.float16:
         wide.update(model._keep_in_fp32_modules or ())
 
-    def empty(name: str, like: Tensor) -> Tensor:
-        stays_wide = not wide.isdisjoint(name.split("."))
-        return torch.empty(like.shape, dtype=torch.float32 if stays_wide else like.dtype)
+    def is_wide(name: str) -> bool:
+        return any(f".{own}." in f".{name}." for own in wide)
 
-    fill(model, empty)
+    fill(model, lambda name, like: like.float() if is_wide(name) else like)
     for name, buffer in model.named_buffers():
-        if buffer.is_floating_point() and not wide.isdisjoint(name.split(".")):
+        if buffer.is_floating_point() and is_wide(name):
             buffer.data = buffer.float()
 
 
-@torch.no_grad()
-def load(model: Any, weights: Iterable[tuple[str, Tensor]]) -> None:
-    """Fill every parameter, or raise UnsupportedError naming what is missing or left over."""
-    targets = model.state_dict(keep_vars=True)
-    buffers = dict(model.named_buffers(remove_duplicate=False))
-    filled: set[Tensor] = set()
-    check = Check(type(model).__name__)
-    for saved, tensor in weights:
-        names = names_for(model, saved)
-        if name := next((name for name in names if name in targets), None):
-            filled.add(_copy(model, name, tensor, filled, check))
-        elif buffers.keys().isdisjoint(names) and not is_ignored(model, names):
-            check.unread(saved)
-    # A buffer that the model computed needs no tensor, but one left at zero was to be learnt.
-    check.missing = [
-        name
-        for name, target in targets.items()
-        if target not in filled and target.numel() and not (name in buffers and target.any())
-    ]
-    check.finish()
+def allocate(model: Any) -> None:
+    """Give uninitialised memory, on the default device, to each parameter that has none."""
+    fill(model, lambda _, own: torch.empty(own.shape, dtype=own.dtype) if own.is_meta else own)
 
 
-def is_ignored(model: Any, names: list[str]) -> bool:
-    patterns = [*(model._keys_to_ignore_on_load_unexpected or ()), *_draft_layers(model.config)]
-    return any(re.search(pattern, name) for pattern in patterns for name in names)
+class Loader:
+    def __init__(self, model: Any, names: Names) -> None:
+        self._model, self.names = model, names
+        #: The shape of each tensor that an unquantised model takes, as all ranks are given it.
+        self.shapes = {
+            name: tensor.shape
+            for own in names.whole.items()
+            for name, tensor in names.unstacked(*own)
+        }
+        absent = (name for name, own in model.named_modules() if isinstance(own, Absent))
+        self._absent = tuple(f"{name}." for name in absent)
 
+    def is_absent(self, name: str) -> bool:
+        """Whether the tensor belongs to a module that this worker never runs."""
+        return name.startswith(self._absent)
 
-def _draft_layers(config: Any) -> list[str]:
-    """Patterns of the layers for multi-token prediction, which are stored after the model's own."""
-    text = config.get_text_config()
-    count = getattr(text, "num_nextn_predict_layers", None) or 0
-    return [rf"\blayers\.{text.num_hidden_layers + index}\." for index in range(count)]
+    def is_computed(self, name: str) -> bool:
+        """Whether it is a buffer that the model makes for itself."""
+        owner, leaf = self._place_of(name)
+        return owner is not None and leaf in owner._non_persistent_buffers_set
 
+    @torch.no_grad()
+    def load(self, weights: Weights) -> None:
+        """Fill every parameter, or raise UnsupportedError naming what is missing or left over."""
+        check, written, filled = Check(type(self._model).__name__), set(), set[Tensor]()
+        quantised = nn.ModuleDict()
+        quantised._modules.update(self._quantised())
+        marks = Marks(quantised)
+        for saved, name, tensor in self.names.converted(weights):
+            if self.is_absent(name):
+                continue
+            self._unquantise(name, tensor)
+            if (target := self.target_of(name)) is None:
+                known = self.is_computed(name) or _CACHE_SCALE.search(name)
+                if not (known or self.names.is_ignored(saved, name)):
+                    check.unread(saved, tensor)
+                continue
+            written.add(name)
+            if not check.shape_fits(name, tensor.shape, self.shapes.get(name)):
+                continue
+            if target in filled and name in self.names.whole:
+                self._untie(name, tensor)
+            else:
+                self._write_checked(name, tensor, check)
+            filled.add(target)
+        check.missing = [*self._unfilled(written, filled), *marks.unfilled()]
+        check.finish()
 
-def place_of(model: Any, name: str) -> tuple[Any, str]:
-    path, _, leaf = name.rpartition(".")
-    return model.get_submodule(path), leaf
+    def target_of(self, name: str) -> Tensor | None:
+        """The parameter or the buffer that holds the tensor, or this rank's part of it."""
+        owner, leaf = self._place_of(name)
+        if owner is None or leaf in owner._non_persistent_buffers_set:
+            return None
+        if isinstance(owner, FusedExperts):
+            return (
+                getattr(owner, PARTS[leaf.split(".")[1]][1])
+                if name in self.shapes and "." in leaf
+                else None
+            )
+        return owner._parameters.get(leaf, owner._buffers.get(leaf))
 
+    def write(self, name: str, tensor: Tensor) -> None:
+        owner, leaf = self._place_of(name)
+        if isinstance(owner, FusedExperts):
+            owner.load(leaf, tensor)
+        elif loader := getattr(getattr(owner, leaf), "weight_loader", None):
+            loader(getattr(owner, leaf), tensor)
+        else:
+            getattr(owner, leaf).copy_(tensor)
 
-def whole_shape(layer: Any, leaf: str) -> list[int]:
-    return layer.whole_shape(leaf) if _is_split(layer) else list(getattr(layer, leaf).shape)
+    def _place_of(self, name: str) -> tuple[Any, str]:
+        owner, parts = self._model, name.split(".")
+        while owner is not None and len(parts) > 1 and not isinstance(owner, FusedExperts):
+            owner = owner._modules.get(parts.pop(0))
+        return getattr(owner, "base_layer", owner), ".".join(parts)
 
+    def _write_checked(self, name: str, tensor: Tensor, check: Check) -> None:
+        try:
+            self.write(name, tensor)
+        except (AssertionError, RuntimeError) as error:  # only vLLM knows a quantised one's shape
+            check.others.append(f"{name}, of shape {list(tensor.shape)}, gives {error!r}")
 
-def own_part(layer: Any, leaf: str, whole: Tensor) -> Tensor:
-    return layer.part_of(leaf, whole) if _is_split(layer) else whole
+    def _quantised(self) -> Iterator[tuple[str, Any]]:
+        for name, own in self._model.named_modules():
+            if isinstance(own, LinearBase) and not isinstance(
+                own.quant_method, UnquantizedLinearMethod
+            ):
+                yield name, own
 
+    def _unquantise(self, name: str, tensor: Tensor) -> None:
+        """Quantisers leave some layers out, such as routers, and vLLM's configs don't say which."""
+        layer, leaf = self._place_of(name)
+        if leaf != "weight" or not isinstance(layer, LinearBase) or leaf in layer._parameters:
+            return
+        device, bias = next(layer.parameters()).device, layer.bias
+        vars(layer).pop("weight", None)
+        layer._parameters.clear()
+        layer.register_parameter("bias", bias)
+        layer.quant_method = UnquantizedLinearMethod()
+        sizes = layer.input_size, layer.output_size
+        inputs = getattr(layer, "input_size_per_partition", sizes[0])
+        outputs = [getattr(layer, "output_size_per_partition", sizes[1])]
+        with device:
+            layer.quant_method.create_weights(
+                layer,
+                inputs,
+                outputs,
+                *sizes,
+                layer.params_dtype,
+                weight_loader=layer.weight_loader,
+            )
 
-def _is_split(layer: Any) -> bool:
-    return isinstance(layer, Linear) and layer.ranks > 1
-
-
-def _copy(model: Any, name: str, tensor: Tensor, filled: set[Tensor], check: Check) -> Tensor:
-    owner, leaf = place_of(model, name)
-    target = getattr(owner, leaf)
-    if not check.shape_fits(name, tensor.shape, whole_shape(owner, leaf)):
-        return target
-    tensor = own_part(owner, leaf, tensor)
-    if target in filled:
-        if same(target, tensor, target.dtype):
-            return target
+    def _untie(self, name: str, tensor: Tensor) -> None:
+        """Take a second tensor for a parameter, as a parameter of its own if it differs."""
+        owner, leaf = self._place_of(name)
+        target, own = getattr(owner, leaf), tensor
+        if shard := getattr(owner, "shard_indices", None):
+            own = tensor[shard.org_vocab_start_index : shard.org_vocab_end_index]
+        if same(target[: len(own)] if shard else target, own, target.dtype):
+            return
         logger.warning("%s differs from the tensor that the config ties it to. Using both.", name)
-        target = torch.nn.Parameter(torch.empty_like(target), requires_grad=False)
-        setattr(owner, leaf, target)
-    return target.copy_(tensor)
+        setattr(owner, leaf, nn.Parameter(torch.empty_like(target), requires_grad=False))
+        vars(getattr(owner, leaf)).update(vars(target))
+        self.write(name, tensor)
 
-
-def names_for(model: Any, saved: str) -> list[str]:
-    """What the model may call a tensor: transformers renames, and saves base models bare."""
-    renamed = saved
-    for old, new in {**_OLD_NAMES, **model._checkpoint_conversion_mapping}.items():
-        if re.search(old, saved):
-            renamed = re.sub(old, new, saved)
-            break
-    return [saved, renamed, f"{model.base_model_prefix}.{renamed}"]
+    def _unfilled(self, written: set[str], filled: set[Tensor]) -> Iterator[str]:
+        for name in self.shapes:
+            target = None if name in written or self.is_absent(name) else self.target_of(name)
+            if (
+                target is None
+                or not target.numel()
+                or (target in filled and name in self.names.whole)
+            ):
+                continue
+            # A buffer that the model computed needs no tensor. One left at zero was to be learnt.
+            if isinstance(target, nn.Parameter) or not target.any():
+                yield name

@@ -5,6 +5,12 @@ ARCHITECTURES: dict[str, str] = {
     "Gemma3ForCausalLM": f"{__name__}.gemma3:Gemma3ForCausalLM",
     "Gemma3ForConditionalGeneration": f"{__name__}.gemma3:Gemma3ForConditionalGeneration",
     "Qwen3ForCausalLM": f"{__name__}.qwen3:Qwen3ForCausalLM",
+    "Qwen3MoeForCausalLM": f"{__name__}.qwen3_moe:Qwen3MoeForCausalLM",
+    **{
+        f"{family}For{task}": f"{__name__}.qwen3_5:{family}ForCausalLM"
+        for family in ("Qwen3_5", "Qwen3_5Moe")
+        for task in ("CausalLM", "ConditionalGeneration")
+    },
 }
 
 #: By transformers' name: the activations that the blocks compute.

@@ -133,10 +133,10 @@ class DecoderLayer(nn.Module):
         self, spec: Spec, layer: LayerSpec, cache_config: Any, quant_config: Any, prefix: str
     ) -> None:
         super().__init__()
-        self.self_attn = SelfAttention(
+        self.self_attn: Any = (layer.attention or SelfAttention)(
             spec, layer, cache_config, quant_config, f"{prefix}.self_attn"
         )
-        self.mlp = MLP(spec, quant_config, f"{prefix}.mlp")
+        self.mlp = (layer.mlp or MLP)(spec, quant_config, f"{prefix}.mlp")
         for name in NORMS[spec.layout]:
             self.add_module(name, spec.norm(spec.config.hidden_size))
         self.layout, self.residual_scale = spec.layout, spec.residual_scale
@@ -144,6 +144,7 @@ class DecoderLayer(nn.Module):
         usual = spec.layout in ("before", "around") and spec.gated and spec.residual_scale == 1
         self.fuses = (
             usual
+            and not (layer.attention or layer.mlp)
             and not (attention.norms_last or attention.over_all_heads)
             and on("executor.cpu_layer")
         )

@@ -49,6 +49,25 @@ class Qwen3Config(_WithDefaults):
         self.num_key_value_heads: int = self.num_key_value_heads or self.num_attention_heads
 
 
+class Qwen3MoeConfig(Qwen3Config):
+    model_type = "qwen3_moe"
+    defaults: ClassVar[dict[str, Any]] = {
+        **Qwen3Config.defaults,
+        "decoder_sparse_step": 1,
+        "head_dim": None,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "layer_types": None,
+        "mlp_only_layers": None,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": False,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "num_hidden_layers": 24,
+        "num_key_value_heads": 4,
+    }
+
+
 class Gemma3TextConfig(_WithDefaults):
     model_type = "gemma3_text"
     defaults: ClassVar[dict[str, Any]] = {
@@ -86,7 +105,7 @@ class Gemma3Config(PretrainedConfig):
 @contextmanager
 def lent_to_transformers() -> Iterator[None]:
     """Let AutoConfig find these classes for a while, where it has none of its own or the user's."""
-    classes = (Qwen3Config, Gemma3TextConfig, Gemma3Config)
+    classes = (Qwen3Config, Qwen3MoeConfig, Gemma3TextConfig, Gemma3Config)
     lent = [config for config in classes if config.model_type not in CONFIG_MAPPING]
     for config in lent:
         CONFIG_MAPPING.register(config.model_type, config)

@@ -92,6 +92,10 @@ class DenseForCausalLM(nn.Module):
 
     #: A checkpoint's names for modules, each with the blocks' name. `{}` is a layer's number.
     tensors: ClassVar[dict[str, str]] = {}
+    #: A config that `prepare` refuses goes to the Transformers backend.
+    gives_way = False
+    #: Patterns of the tensors that the model has no use for.
+    ignored: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def describe(cls, config: Any, length: int) -> Spec:
@@ -113,6 +117,8 @@ class DenseForCausalLM(nn.Module):
     @classmethod
     def own_name(cls, name: str) -> str | None:
         """This class's name for a checkpoint's tensor or an adapter's module. None drops it."""
+        if any(re.search(pattern, name) for pattern in cls.ignored):
+            return None
         numbers, general = _NUMBER.findall(name), _NUMBER.sub("{}", name, 1)
         for stored, own in cls.tensors.items():
             if f"{general}.".startswith(f"{stored}."):
@@ -129,6 +135,10 @@ class DenseForCausalLM(nn.Module):
     def prepare(cls, model_config: Any) -> None:
         """Before any worker starts, refuse what can't be computed."""
         cls.spec_for(model_config.hf_text_config, model_config.max_model_len)
+
+    @classmethod
+    def fit(cls, engine: Any) -> None:
+        """Then, change the engine's config as the class needs."""
 
     @also_from_vllm_config
     def __init__(

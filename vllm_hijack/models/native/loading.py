@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
-from typing import Any
+from functools import partial
+from typing import Any, Callable
 
 import torch
 
@@ -22,6 +24,7 @@ FUSED: dict[str, tuple[str, Any]] = {
     "up_proj": ("gate_up_proj", 1),
 }
 
+_EXPERT = re.compile(r"(.+\.experts)\.((\d+)\.(?:gate|up|down)_proj\.weight)")
 # How quantisers name the scales of an 8-bit cache, and how vLLM's attention layer does.
 _CACHE_SCALES = {
     "self_attn.k_proj.output_scale": "self_attn.attn.k_scale",
@@ -44,17 +47,27 @@ def load(model: Any, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
         name = model.own_name(stored)
         if name is None or name.startswith(tuple(skipped)):
             continue
-        name, part = (name, ()) if name in parameters else _place_of(name)
-        if (parameter := parameters.get(name)) is None:
+        if not (write := _writer(model, parameters, name)):
             check.unread(stored, tensor)
             continue
         try:
-            getattr(parameter, "weight_loader", default_weight_loader)(parameter, tensor, *part)
+            write(tensor)
         except UnsupportedError:
             raise
         except (AssertionError, RuntimeError) as error:
             check.others.append(f"{stored}, of shape {list(tensor.shape)}, gives {error!r}")
     check.finish("If they are quantised, vLLM may not know the method.")
+
+
+def _writer(model: Any, parameters: dict[str, Any], name: str) -> Callable[[Any], None] | None:
+    if (expert := _EXPERT.fullmatch(name)) and f"{expert[1]}.w2_weight" in parameters:
+        experts = model.get_submodule(expert[1])
+        return partial(experts.load, expert[2]) if int(expert[3]) < experts.num_experts else None
+    name, part = (name, ()) if name in parameters else _place_of(name)
+    if (parameter := parameters.get(name)) is None:
+        return None
+    loader = getattr(parameter, "weight_loader", default_weight_loader)
+    return lambda tensor: loader(parameter, tensor, *part)
 
 
 def _place_of(name: str) -> tuple[str, tuple[Any, ...]]:

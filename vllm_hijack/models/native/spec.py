@@ -98,6 +98,9 @@ class LayerSpec:
     rope: Callable[[], nn.Module] | None
     #: How many tokens a query sees, itself included. None is all of them.
     window: int | None = None
+    #: Classes in the place of the blocks' own, which take the same arguments.
+    attention: Callable[..., nn.Module] | None = None
+    mlp: Callable[..., nn.Module] | None = None
 
 
 @dataclass(frozen=True)

@@ -44,9 +44,12 @@ class Reading:
 
 
 def read(
-    model: Definition, config: Definition, saved: dict[str, Any], tensors: set[str]
+    model: Definition, config: Definition | None, saved: dict[str, Any], tensors: set[str]
 ) -> Reading:
-    """Raises Unreadable, naming the part, unless the blocks compute just what the code does."""
+    """Raises Unreadable, naming the part, unless the blocks compute just what the code does.
+
+    With no `config` class, `saved` is all that a built config holds.
+    """
     if foreign := [
         what for sign, what in _FOREIGN.items() if any(re.search(sign, t) for t in tensors)
     ]:
@@ -60,11 +63,11 @@ def read(
 def _read(
     world: World,
     definition: Definition,
-    config_class: Definition,
+    config_class: Definition | None,
     saved: dict[str, Any],
     tensors: set[str],
 ) -> Reading:
-    config = world.config_from(config_class, saved)
+    config = world.config_from(config_class, saved) if config_class else Config.of(saved)
     sizes, count = _sizes(config), plain(config.attributes["num_hidden_layers"])
     model = world.call(definition, [config], {})
     paths = {part: path for path, part in reversed(list(model.parts()))}

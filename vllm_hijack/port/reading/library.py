@@ -44,6 +44,8 @@ def call(world: Any, function: External, args: list[Any], named: dict[str, Any])
             return NotImplemented
         config = named["config"] if "config" in named else args[0]
         return term("mask", config.attributes["sliding_window"] if "sliding" in name else None)
+    if name in ("slice_logits_to_keep", "get_interface"):  # all tokens, and the eager function
+        return args[name == "get_interface"]
     if name in ("copy", "deepcopy") and isinstance(args[0], Config):
         return Config(attributes=dict(args[0].attributes))
     if name in ("tuple", "list"):
@@ -67,6 +69,8 @@ def _call_of_torch(world: Any, name: str, args: list[Any], named: dict[str, Any]
         return module
     if name == "Parameter":
         return _parameter(*args[0].args[0]) if args[0].op == "filled" else _parameter(None)
+    if name == "Buffer":
+        return args[0]
     if name == "finfo":
         return Instance(kind="Output", attributes={"min": -math.inf})
     if name in ("ModuleList", "ModuleDict"):
@@ -157,6 +161,8 @@ def member(world: Any, module: Instance, name: str) -> Any:
         return lambda name, tensor, persistent=True: module.attributes.update({name: tensor})
     if name == "__init__":
         return partial(_INITS.get(module.kind, _plain_init), module.attributes)
+    if name == "__post_init__":
+        return module.attributes.update
     if name == "forward" and module.kind in (*_MODULES, "Activation"):
         return partial(_forward, module)
     raise AttributeError(name)

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from vllm_hijack.port.reading.known import Known, code_of, plain
+from vllm_hijack.checkpoint.rope import rope_kind
+from vllm_hijack.port.reading.known import Known, code_of, derived, plain
 from vllm_hijack.port.reading.sources import Definition, External
 from vllm_hijack.port.reading.terms import is_a
 
@@ -65,6 +66,10 @@ class Config(Instance):
     def rope_scaling(self) -> Any:
         return self.attributes.get("rope_scaling", self.get("rope_scaling", None))
 
+    @property
+    def rope_kind(self) -> Any:
+        return derived(rope_kind(plain(self.rope_scaling)), "rope_kind({})", self.rope_scaling)
+
     def has(self, name: str) -> Any:
         if not isinstance(name, str):
             raise TypeError("a setting whose name comes from the config")
@@ -77,6 +82,17 @@ class Config(Instance):
             return self.attributes[name]
         value = plain(self.attributes.get(name, default))
         return Known(value, f"getattr(config, {name!r}, {code_of(default)})")
+
+
+class RopeParameters(dict[str, Any]):
+    """What the code of transformers 5 reads, in terms of the older keys, which a class is given."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(rope_type=config.rope_kind, rope_theta=config.attributes["rope_theta"])
+        self._config = config
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self._config.get(key, default) if key == "partial_rotary_factor" else self[key]
 
 
 @dataclass(frozen=True)

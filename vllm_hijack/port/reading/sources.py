@@ -98,6 +98,10 @@ def in_transformers(name: str) -> File | None:
     return None
 
 
+def class_in(file: File, name: str) -> Definition:
+    return Definition(list(bindings(file.tree.body, name))[-1], file)
+
+
 def classes_of(
     folder: Path, settings: dict[str, Any], architecture: str
 ) -> tuple[Definition, Definition]:
@@ -106,7 +110,7 @@ def classes_of(
     if own and "AutoModelForCausalLM" in own:
         model = _in_checkpoint(folder, own["AutoModelForCausalLM"])
     elif file := in_transformers(architecture):
-        model = Definition(list(bindings(file.tree.body, architecture))[-1], file)
+        model = class_in(file, architecture)
     else:
         raise LookupError(architecture)
     if own and "AutoConfig" in own:

@@ -10,8 +10,15 @@ from typing import Any
 from vllm_hijack.checkpoint.rope import rope_kind
 from vllm_hijack.port.reading import forms, library, tensors
 from vllm_hijack.port.reading.interpreter import Frame, Returned
-from vllm_hijack.port.reading.known import Known, Unreadable, derived, negated, plain
-from vllm_hijack.port.reading.objects import Config, Instance, Method, Super, lineage
+from vllm_hijack.port.reading.known import Known, Unreadable, negated, plain
+from vllm_hijack.port.reading.objects import (
+    Config,
+    Instance,
+    Method,
+    RopeParameters,
+    Super,
+    lineage,
+)
 from vllm_hijack.port.reading.sources import Definition, External
 from vllm_hijack.port.reading.terms import Term, is_a, term, unknown
 
@@ -21,7 +28,7 @@ INPUT = term("input")
 _HARMLESS = (
     "add_", "auto_docstring", "can_return_tuple", "check_model_inputs", "deprecate_kwarg",
     "dynamic_rope_update", "no_grad", "property", "replace_return_docstrings", "staticmethod",
-    "use_kernel_forward_from_hub",
+    "use_kernel", "capture_outputs", "merge_with_config_defaults", "strict",
 )  # fmt: skip
 
 
@@ -43,9 +50,7 @@ class World:
         return bool(plain(test))
 
     def set_rope_kind(self, module: Instance, config: Config) -> None:
-        scaling = config.rope_scaling
-        kind = rope_kind(plain(scaling))
-        module.attributes["rope_type"] = derived(kind, "rope_kind({})", scaling)
+        module.attributes["rope_type"] = config.rope_kind
 
     def attribute(self, owner: Any, name: str) -> Any:
         if isinstance(owner, External):
@@ -57,6 +62,8 @@ class World:
         if isinstance(owner, Super):
             classes = owner.instance.classes
             return self._member(owner.instance, classes[classes.index(owner.after) + 1 :], name)
+        if isinstance(owner, Config) and name == "rope_parameters":
+            return RopeParameters(owner)
         if isinstance(owner, Instance):
             own = owner.attributes
             return own[name] if name in own else self._member(owner, owner.classes, name)
@@ -142,7 +149,7 @@ class World:
     def config_from(self, definition: Definition, saved: dict[str, Any]) -> Config:
         """The config that its class would make of these settings, defaults and all."""
         self.in_config = True
-        made = self.call(definition, [], saved)
+        made = self._built_config(definition, saved)
         self.in_config = False
         settings = {name: value for name, value in made.attributes.items() if _is_data(value)}
         aliases = self.call(External("getattr"), [made, "attribute_map", {}], {})
@@ -155,6 +162,25 @@ class World:
         if settings.get("rope_scaling") and rope_kind(settings["rope_scaling"]) == "default":
             settings["rope_scaling"] = None
         return Config.of(settings)
+
+    def _built_config(self, definition: Definition, saved: dict[str, Any]) -> Instance:
+        classes, kind = lineage(definition)
+        nodes = [(node, own.file) for own in reversed(classes) for node in own.node.body]
+        if any(getattr(node, "name", "") == "__init__" for node, _ in nodes):
+            return self.call(definition, [], saved)
+        # A dataclass of transformers 5.
+        fields = {
+            node.target.id: Frame(self, file, {}).value(node.value)  # type: ignore[union-attr]
+            for node, file in nodes
+            if isinstance(node, ast.AnnAssign)
+        }
+        made = Instance(classes, kind, {key: saved.get(key, own) for key, own in fields.items()})
+        others = {key: own for key, own in saved.items() if key not in fields}
+        self.call(self.attribute(made, "__post_init__"), [], others)
+        theta = self.call(External("getattr"), [made, "default_theta", 10_000.0], {})
+        usual = {"rope_theta": theta, "rope_scaling": None, "tie_word_embeddings": False}
+        made.attributes = {**usual, **made.attributes}
+        return made
 
     def logits_of(self, model: Instance) -> Any:
         forward = self.attribute(model, "forward")
