@@ -15,6 +15,13 @@ from vllm_hijack.models import native
 
 DOCS = Path(__file__).parents[1] / "docs"
 NOTE = "<!-- Written by scripts/generate_docs.py. Change the source, then run it. -->"
+_PATHS = {
+    None: "",
+    **dict.fromkeys(("vllm", "model_type"), "vLLM's class"),
+    "native": "Native class",
+    "read": "Native layers, from its code",
+    **{own: f"Backend, {own}" for own in ("paged", "hybrid", "own cache", "no cache")},
+}
 _SWEPT = {
     "matches": "Tiny random weights",
     "refused": "Refused on `cpu`",
@@ -79,21 +86,35 @@ def _models() -> str:
     stock = json.loads((DOCS / "data/stock.json").read_text())
     rows = {name: ("vLLM's class", evidence) for evidence in stock for name in stock[evidence]}
     rows.update(dict.fromkeys(native.ARCHITECTURES, ("Native class", "Tiny random weights")))
-    for swept in json.loads((DOCS / "data/sweep.json").read_text())["models"]:
-        path = f"Transformers backend, {swept['path']}" if swept["path"] else "None"
-        rows.setdefault(swept["architecture"], (path, _SWEPT[swept["outcome"]]))
+    older, newer = _swept("sweep.json"), _swept("sweep5.json")
+    # Qwen3.5's classes need the configs of transformers 5.
+    older = {**older, **{name: ": ".join(own) for name, own in rows.items() if "3_5" not in name}}
     table = [
-        ["Architecture", "Route", "Evidence"],
-        *([f"`{name}`", *rows[name]] for name in sorted(rows, key=str.lower)),
-        ["Any other name, with a `model_type` above", "That type's route", "Untested"],
+        ["Architecture", "With transformers 4.57", "With transformers 5.27"],
+        *(
+            [f"`{name}`", older.get(name, "Needs transformers 5"), newer.get(name, "Not swept")]
+            for name in sorted({*older, *newer}, key=str.lower)
+        ),
     ]
     introduction = (
-        "On the `cpu` profile, with vLLM 0.6.2 and transformers 4.57. Real and tiny weights both\n"
-        "mean transformers' float32 results: the same greedy tokens, and log-probabilities within\n"
-        "2e-3. An untested architecture was compared with nothing. [Models](models.md) explains\n"
-        "the routes, and `docs/data/sweep.json` has the reason for each of the backend's refusals."
+        "Each architecture's route and evidence, on the `cpu` profile with vLLM 0.6.2. Real and tiny\n"
+        "weights both mean transformers' float32 results: the same greedy tokens, and\n"
+        "log-probabilities within 2e-3. An untested architecture was compared with nothing. Any other\n"
+        "name takes the route of its `model_type`. [Models](models.md) explains the routes, and the\n"
+        "files in `docs/data` have the reason for each refusal."
     )
     return _page("Model table", introduction, _table(table))
+
+
+def _swept(file: str) -> dict[str, str]:
+    """Where several model types share a class, one that matches stands for it."""
+    swept = json.loads((DOCS / "data" / file).read_text())["models"]
+    return {
+        row["architecture"]: ": ".join(filter(None, (_PATHS[row["path"]], _SWEPT[row["outcome"]])))
+        for row in sorted(
+            swept, key=lambda row: (row["outcome"] == "matches", row["path"] == "vllm")
+        )
+    }
 
 
 def _table(rows: list[list[str]]) -> str:

@@ -67,7 +67,7 @@ def keeps_own_cache(original: Any, self: Any, parallel_config: Any) -> bool:
 def layer_caches(original: Any, self: Any, num_blocks: int, device: str) -> Any:
     """Give each layer a cache of its own shape, where heads differ by layer, as in Gemma 4."""
     shapes = caches_of(self.model_config, self.parallel_config)
-    if len(set(shapes)) < 2:
+    if set(shapes) <= {(self.num_kv_heads, self.head_size)}:
         return original(self, num_blocks, device)
     one = copy.copy(self)
     one.num_attention_layers, caches = 1, []

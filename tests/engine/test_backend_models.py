@@ -127,7 +127,8 @@ def test_the_kept_sweep_covers_transformers_and_agrees_with_these_runs(runs):
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     rows = json.loads((ROOT / "docs/data/sweep.json").read_text())["models"]
-    rows = {row["model_type"]: row for row in rows}
+    assert not [row for row in rows if row["outcome"] in ("wrong", "fails")]
+    rows = {row["model_type"]: row["backend"] for row in rows}
     assert set(rows) == set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
     assert not [name for name, row in rows.items() if row["outcome"] in ("wrong", "fails")]
     for name in [*CAPTURED, *EXPERTS, *OWN_CACHE]:

@@ -11,7 +11,7 @@ from support.process import ROOT, fresh
 
 pytestmark = pytest.mark.skipif(not SWEEP, reason="set TEST_GPU_SWEEP=1")
 _ROWS = json.loads((ROOT / "docs/data/sweep.json").read_text())["models"]
-PAGED = [row["model_type"] for row in _ROWS if row["path"] == "paged"]
+PAGED = [row["model_type"] for row in _ROWS if row["backend"]["path"] == "paged"]
 # transformers can't run these in float16.
 DTYPES = dict.fromkeys(PAGED, "float16")
 DTYPES.update(dict.fromkeys(("apertus", "gemma3", "gemma3_text"), "bfloat16"))

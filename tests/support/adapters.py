@@ -1,5 +1,7 @@
 """Tiny PEFT adapters, and the merged models that they must equal."""
 
+import json
+import re
 import shutil
 from pathlib import Path
 
@@ -23,6 +25,34 @@ def save_adapter(folder, model, seed=0, save_embedding_layers=False, **config):
     adapted.save_pretrained(folder / "adapter", save_embedding_layers=save_embedding_layers)
     adapted.merge_and_unload().save_pretrained(folder / "merged")
     return str(folder / "adapter"), str(folder / "merged")
+
+
+def write_adapter(folder, model, targets):
+    """As `save_adapter`, from the checkpoint's file alone, for a model that PEFT can't load here."""
+    import torch
+    from safetensors.torch import save_file
+
+    from support import native
+
+    torch.manual_seed(0)
+    factors = {}
+
+    def merge(tensors):
+        for name in [name for name in tensors if re.search(rf"({targets})\.weight$", name)]:
+            rows, columns = tensors[name].shape
+            a, b = torch.randn(4, columns) / 10, torch.randn(rows, 4) / 10
+            module = f"base_model.model.{name.removesuffix('.weight')}"
+            factors.update({f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b})
+            tensors[name] = tensors[name] + 1.5 * b @ a
+        return tensors
+
+    merged = native.variant(folder / "merged", model, merge)
+    (folder / "adapter").mkdir()
+    save_file(factors, folder / "adapter/adapter_model.safetensors")
+    leaves = sorted({name.split(".")[-3] for name in factors})
+    config = {"peft_type": "LORA", "r": 4, "lora_alpha": 6, "target_modules": leaves}
+    (folder / "adapter/adapter_config.json").write_text(json.dumps(config))
+    return str(folder / "adapter"), merged
 
 
 def variant(source, folder, tensors=None, **config):

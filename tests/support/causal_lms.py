@@ -174,7 +174,6 @@ class Run:
     #: Fields of the backend's plan.
     plan: dict
     log: str
-    #: The name of the class that ran.
     route: str
 
 
@@ -201,8 +200,25 @@ def run_on_backend(model, prompts=PROMPTS, settings=None, **arguments):
 
     with hijack_log() as lines:
         llm = make_llm(model, **{"max_num_seqs": 16, **arguments})
-    route = type(model_of(llm)).__name__
+    route = llm.llm_engine.model_config.hijack_facts.choice.kind
     return Run(complete(llm, prompts, **settings or {}), plan_of(llm), "\n".join(lines), route)
+
+
+def path_of(run):
+    """The run's route, or its path if that is the backend."""
+    if not run.plan:
+        return run.route
+    if run.plan["why_not_paged"]:
+        return "no cache" if run.plan["way"] == "uncached" else "own cache"
+    return "hybrid" if run.plan["mixers"] else "paged"
+
+
+def all_of_them():
+    """transformers' version, and the class of each of its causal LMs by model type."""
+    from transformers import __version__
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    return __version__, dict(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 
 
 def plan_of(llm):

@@ -7,6 +7,7 @@ import traceback
 from pathlib import Path
 
 from support import causal_lms, reference
+from support.checkpoints import save_random
 from support.engines import Failure
 from support.process import fresh
 
@@ -86,28 +87,47 @@ def in_judge(function, *args, **options):
     return fresh(function, *args, python=current_python(), **options)
 
 
-def beside_vllm(function, *args, **options):
+def beside_vllm(function, *args, path=(), **options):
     from support.installs import other_transformers
 
-    return fresh(function, *args, path=[other_transformers(RELEASE)], **options)
+    return fresh(function, *args, path=[other_transformers(RELEASE), *path], **options)
 
 
 def save_each(root, cases):
     """`cases` maps a name to a model type and its settings. One that fails gives its traceback."""
     import torch
+    import transformers
 
     made = {}
     for name, (model_type, settings) in cases.items():
         try:
+            folder = Path(root, name.replace(" ", "_"))
+            if "text_config" in settings:
+                made[name] = _save_multimodal(folder, model_type, **settings)
+                continue
+            if transformers.__version__ < "5":
+                made[name] = causal_lms.save_causal_lm(folder, model_type, **settings)
+                continue
             with torch.device("meta"):
                 _check_is_small(model_type, settings)
-            folder = Path(root, name.replace(" ", "_"))
             made[name] = causal_lms.save_causal_lm(
                 folder, model_type, 0, small_settings, **settings
             )
         except Exception as error:
             made[name] = Failure(type(error).__name__, str(error), traceback.format_exc(), "")
     return made
+
+
+def _save_multimodal(folder, model_type, text_config, **settings):
+    """With its towers. `text_config` is the model type of its language model."""
+    from transformers import CONFIG_MAPPING, AutoModelForImageTextToText
+
+    text = {**small_settings(CONFIG_MAPPING[text_config]()), "model_type": text_config}
+    kind = CONFIG_MAPPING[model_type]
+    small = small_settings(kind(vision_config={}) if kind().vision_config is None else kind())
+    small["vision_config"].update(settings.pop("vision_config", {}))
+    config = kind(**{**small, "text_config": text, **settings})
+    return save_random(folder, AutoModelForImageTextToText.from_config(config))
 
 
 def _check_is_small(model_type, settings):
@@ -122,12 +142,21 @@ def _check_is_small(model_type, settings):
     assert model.num_parameters() < 1 << 25, f"{name} is {list(largest.shape)}"
 
 
+def _model_in(folder):
+    import transformers
+
+    [name] = transformers.AutoConfig.from_pretrained(folder).architectures
+    if not name.endswith("ForConditionalGeneration"):
+        return reference.masked(folder)
+    return getattr(transformers, name).from_pretrained(folder, attn_implementation="eager").eval()
+
+
 def faults(cases):
     """For each folder, its completions and `assert_matches`' options: what is wrong, or None."""
     found = {}
     for name, (folder, completions, options) in cases.items():
         try:
-            reference.assert_matches(reference.masked(folder), completions, **options)
+            reference.assert_matches(_model_in(folder), completions, **options)
             found[name] = None
         except Exception as error:
             found[name] = Failure(type(error).__name__, str(error), traceback.format_exc(), "")

@@ -27,7 +27,7 @@ MULTIMODAL = {"llava": vision.save_llava, "qwen2_vl": vision.save_qwen2_vl}
 BACKEND = ["qwen3_moe", "gpt_oss", "deepseek_v3", "cohere2", "mamba", "rwkv"]
 if os.environ.get("TEST_UPDATE_SWEEP"):
     SWEPT = json.loads((ROOT / "docs/data/sweep.json").read_text())["models"]
-    BACKEND = [row["model_type"] for row in SWEPT if row["outcome"] == "matches"]
+    BACKEND = [row["model_type"] for row in SWEPT if row["backend"]["outcome"] == "matches"]
 
 
 def check(first, second, result, reference=str):

@@ -43,10 +43,10 @@ def outer_tie_holds(config: Any) -> None:
     config.text_config.tie_word_embeddings |= config.tie_word_embeddings
 
 
-def _minicpm3(config: Any) -> None:
+def _minicpm3(settings: dict[str, Any]) -> None:
     # vLLM sizes the cache by this key, which transformers 5 sets to the width of the rope.
-    if getattr(config, "head_dim", None):
-        config.head_dim = config.qk_nope_head_dim + config.qk_rope_head_dim
+    if settings.get("head_dim") and settings.get("rope_parameters"):
+        settings["head_dim"] = settings["qk_nope_head_dim"] + settings["qk_rope_head_dim"]
 
 
 def past_the_full_layers(config: Any, layer: int) -> bool:
@@ -87,7 +87,7 @@ FAMILIES = (
     Family("qwen2", slides=past_the_full_layers, fixed_heads=True, rope_table=True),
     Family("qwen3", slides=past_the_full_layers),
     Family("qwen3_5", normalise=outer_tie_holds),
-    Family("minicpm3", normalise=_minicpm3),
+    Family("minicpm3", convert=_minicpm3),
     Family("stablelm", only=SILU, repair=_stablelm, rope_table=True),
     Family("starcoder2", fixed_heads=True, rope_table=True),
     Family("mamba falcon_mamba", state_space=True),

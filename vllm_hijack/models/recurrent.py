@@ -29,7 +29,7 @@ def fit(name: str, engine: Any, state_bytes: int) -> None:
             "`vllm-hijack plan` says why it was left out."
         )
     size = states.nbytes / 2**20
-    logger.info("%s keeps up to %.0f MiB of recurrent state, for %d sequences.", name, size, slots)
+    logger.info("%s keeps up to %.1f MiB of recurrent state, for %d sequences.", name, size, slots)
     turn_off(name, engine, "its recurrent state can't be shared, taken back or run ahead")
 
 

@@ -16,6 +16,9 @@ from vllm_hijack import families
 
 # One quantised value may equal the mark by chance. So many in a row do not.
 _RUN = 16
+# A mark in every row would make all weights resident before the first is read. No shard of so tall
+# a matrix has so few rows.
+_TALL, _SPARSE = 1024, 16
 
 # What a quantised layer can't do without. Its other parameters are scratch space, or have a default
 # that its method reads. One scale may stand for all the shards of a projection.
@@ -89,7 +92,10 @@ def _needs(method: Any, leaf: str) -> bool:
 
 
 def _lines(data: torch.Tensor) -> list[torch.Tensor]:
-    return [data[..., 0], data[..., 0, :]] if data.dim() > 1 else [torch.atleast_1d(data)]
+    if data.dim() < 2:
+        return [torch.atleast_1d(data)]
+    step = _SPARSE if data.is_floating_point() and data.shape[-2] >= _TALL else 1
+    return [data[..., ::step, 0], data[..., 0, :]]
 
 
 def _mark(data: torch.Tensor) -> float:

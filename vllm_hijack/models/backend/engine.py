@@ -15,7 +15,7 @@ from vllm_hijack.core.facts import facts_of
 from vllm_hijack.core.log import logger
 from vllm_hijack.models import recurrent
 from vllm_hijack.models.backend.plan import Plan
-from vllm_hijack.models.backend.sizes import caches_of
+from vllm_hijack.models.backend.sizes import caches_of, widest
 
 # The head sizes that both FlashAttention and vLLM's paged kernel are compiled for.
 KERNEL_SIZES = (64, 96, 128, 192, 256)
@@ -103,5 +103,4 @@ def _sizes_follow(plan: Plan, engine: Any) -> bool:
     if not plan.paged:
         return configs.tell_of_requests(model, parallel)
     seen = model.get_num_layers(parallel), model.get_num_kv_heads(parallel), model.get_head_size()
-    caches = caches_of(model, parallel)
-    return seen == (len(caches), *map(max, zip(*caches)))
+    return seen == (len(caches_of(model, parallel)), *widest(plan))

@@ -6,8 +6,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from vllm_hijack.core.facts import facts_of
+from vllm_hijack.models.backend.plan import Plan
 
-#: vLLM can't do without a paged cache, so a stage that has no attention gets the least one.
+#: vLLM can't do without a paged cache, so a stage or a model that has no attention gets one too.
 _LEAST = (1, 64)
 
 
@@ -29,7 +30,13 @@ def caches_of(model_config: Any, parallel_config: Any) -> list[tuple[int, int]]:
     if not (plan and plan.paged):
         return []
     own = plan.in_stage(stage_of(parallel_config)).caches
-    return list(own.values()) or [plan.cache_shape or _LEAST]
+    return list(own.values()) or [widest(plan)]
+
+
+def widest(plan: Plan) -> tuple[int, int]:
+    """The most heads and the largest head size in any stage."""
+    heads, sizes = zip(*plan.caches.values() or [plan.cache_shape or _LEAST])
+    return max(heads), max(sizes)
 
 
 def sizes_of(model_config: Any, parallel_config: Any = None) -> Sizes | None:
@@ -38,7 +45,7 @@ def sizes_of(model_config: Any, parallel_config: Any = None) -> Sizes | None:
         return None
     if caches := caches_of(model_config, parallel_config):
         windows = {layer.window for layer in plan.layers}
-        kv_heads, size = map(max, zip(*caches))
+        kv_heads, size = widest(plan)
         heads = max((layer.heads for layer in plan.layers), default=1)
         return Sizes(
             len(caches), heads, kv_heads, size, windows.pop() if len(windows) == 1 else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +12,9 @@ from torch import Tensor, nn
 
 from vllm_hijack.checkpoint.heads import same
 from vllm_hijack.checkpoint.tensors import Check
+from vllm_hijack.core.capability import Capability
 from vllm_hijack.core.log import logger
+from vllm_hijack.layer import active_profile
 from vllm_hijack.models.backend.build import fill
 from vllm_hijack.models.backend.names import Names
 from vllm_hijack.models.backend.stages import Absent
@@ -28,6 +31,8 @@ _CACHE_SCALE = re.compile(r"\.((k|v|kv)_scale|(k|v)_proj\.output_scale)$")
 def widen(model: Any) -> None:
     """Give an empty model's tensors the dtypes that transformers loads them in."""
     wide = set(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+    if active_profile().supports(Capability.WIDENED_LINEAR):
+        wide.update(_casting_convolutions(model))
     if torch.get_default_dtype() == torch.float16:
         wide.update(model._keep_in_fp32_modules or ())
 
@@ -40,9 +45,24 @@ def widen(model: Any) -> None:
             buffer.data = buffer.float()
 
 
+def _casting_convolutions(model: Any) -> Iterator[str]:
+    """Those whose input is cast to their weights' dtype. In 16 bits they are slow on the host."""
+    for name, module in model.named_modules():
+        code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+        if code and "causal_conv1d_forward" in code.co_names:
+            children = module.named_children()
+            yield from (f"{name}.{key}" for key, own in children if type(own) is nn.Conv1d)
+
+
 def allocate(model: Any) -> None:
     """Give uninitialised memory, on the default device, to each parameter that has none."""
     fill(model, lambda _, own: torch.empty(own.shape, dtype=own.dtype) if own.is_meta else own)
+
+
+def _is_quantised(module: nn.Module) -> bool:
+    return (
+        isinstance(module, LinearBase) and type(module.quant_method) is not UnquantizedLinearMethod
+    )
 
 
 class Loader:
@@ -70,9 +90,8 @@ class Loader:
     def load(self, weights: Weights) -> None:
         """Fill every parameter, or raise UnsupportedError naming what is missing or left over."""
         check, written, filled = Check(type(self._model).__name__), set(), set[Tensor]()
-        quantised = nn.ModuleDict()
-        quantised._modules.update(self._quantised())
-        marks = Marks(quantised)
+        # Only their methods know which parameters of quantised layers need a tensor.
+        marks = Marks(self._model) if any(map(_is_quantised, self._model.modules())) else None
         for saved, name, tensor in self.names.converted(weights):
             if self.is_absent(name):
                 continue
@@ -90,7 +109,7 @@ class Loader:
             else:
                 self._write_checked(name, tensor, check)
             filled.add(target)
-        check.missing = [*self._unfilled(written, filled), *marks.unfilled()]
+        check.missing = [*{*self._unfilled(written, filled), *(marks.unfilled() if marks else ())}]
         check.finish()
 
     def target_of(self, name: str) -> Tensor | None:
@@ -126,13 +145,6 @@ class Loader:
             self.write(name, tensor)
         except (AssertionError, RuntimeError) as error:  # only vLLM knows a quantised one's shape
             check.others.append(f"{name}, of shape {list(tensor.shape)}, gives {error!r}")
-
-    def _quantised(self) -> Iterator[tuple[str, Any]]:
-        for name, own in self._model.named_modules():
-            if isinstance(own, LinearBase) and not isinstance(
-                own.quant_method, UnquantizedLinearMethod
-            ):
-                yield name, own
 
     def _unquantise(self, name: str, tensor: Tensor) -> None:
         """Quantisers leave some layers out, such as routers, and vLLM's configs don't say which."""
