@@ -173,5 +173,7 @@ def main(judge: str, *chosen: str) -> None:
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--job"]:
         print(json.dumps(globals()[sys.argv[2]](*json.loads(sys.argv[3]))))
+    elif sys.argv[1:]:
+        main(*sys.argv[1:])
     else:
-        sys.exit(main(*sys.argv[1:]) if sys.argv[1:] else __doc__)
+        sys.exit(__doc__)

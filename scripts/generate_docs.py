@@ -15,7 +15,7 @@ from vllm_hijack.models import native
 
 DOCS = Path(__file__).parents[1] / "docs"
 NOTE = "<!-- Written by scripts/generate_docs.py. Change the source, then run it. -->"
-_PATHS = {
+_PATHS: dict[str | None, str] = {
     None: "",
     **dict.fromkeys(("vllm", "model_type"), "vLLM's class"),
     "native": "Native class",
@@ -93,15 +93,15 @@ def _models() -> str:
         ["Architecture", "With transformers 4.57", "With transformers 5.27"],
         *(
             [f"`{name}`", older.get(name, "Needs transformers 5"), newer.get(name, "Not swept")]
-            for name in sorted({*older, *newer}, key=str.lower)
+            for name in sorted({*older, *newer}, key=lambda own: (own.lower(), own))
         ),
     ]
     introduction = (
-        "Each architecture's route and evidence, on the `cpu` profile with vLLM 0.6.2. Real and tiny\n"
-        "weights both mean transformers' float32 results: the same greedy tokens, and\n"
-        "log-probabilities within 2e-3. An untested architecture was compared with nothing. Any other\n"
-        "name takes the route of its `model_type`. [Models](models.md) explains the routes, and the\n"
-        "files in `docs/data` have the reason for each refusal."
+        "Each architecture's route and evidence, on the `cpu` profile with vLLM 0.6.2. Real and\n"
+        "tiny weights both mean transformers' float32 results: the same greedy tokens, and\n"
+        "log-probabilities within 2e-3. An untested architecture was compared with nothing. Any\n"
+        "other name takes the route of its `model_type`. [Models](models.md) explains the routes,\n"
+        "and the files in `docs/data` have the reason for each refusal."
     )
     return _page("Model table", introduction, _table(table))
 

@@ -52,7 +52,7 @@ def sweep(release: str, folders: dict[str, str], env: dict[str, str]) -> dict[st
     judge, engine, _ = RELEASES[release]
     cases = {name: {"model": folder} for name, folder in folders.items()}
     runs = engine(causal_lms.run_each, cases, env=env, timeout=3600)
-    ran = {
+    ran: dict[str, Any] = {
         n: (folders[n], r.completions, {}) for n, r in runs.items() if not isinstance(r, Failure)
     }
     faults = judge(newest.faults, ran, timeout=3600)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from vllm_hijack import PatchError, around, patch
 from vllm_hijack.compat import dependencies
+
+_PROCESSOR = "vllm.transformers_utils.processor"
 
 
 @patch(
@@ -29,9 +32,30 @@ def old_torch(original: Any) -> Any:
     return original
 
 
-@around("dependencies.old_tokenizer", "vllm.transformers_utils.tokenizer.get_cached_tokenizer")
-def old_tokenizer(original: Any, tokenizer: Any) -> Any:
-    """Give vLLM's tokenizer what transformers 5 has dropped from it, or now returns otherwise."""
+@around(
+    "dependencies.old_attributes",
+    "vllm.transformers_utils.tokenizer.get_cached_tokenizer",
+    outside="config.text_files",
+)
+def old_attributes(original: Any, tokenizer: Any) -> Any:
+    """Give vLLM's tokenizers and image processors what transformers 5 has dropped or changed."""
     from vllm_hijack.checkpoint.tokenizer import as_in_transformers_4
 
     return original(as_in_transformers_4(tokenizer))
+
+
+@old_attributes.also((f"{_PROCESSOR}.get_processor", f"{_PROCESSOR}.get_image_processor"))
+def processor(original: Any, *args: Any, **kwargs: Any) -> Any:
+    loaded = original(*args, **kwargs)
+    images = getattr(loaded, "image_processor", loaded)
+    # Qwen2-VL's keeps its limits in `size` alone, and refuses even `videos=None`.
+    if hasattr(images, "merge_size") and not hasattr(images, "min_pixels"):
+        images.min_pixels, images.max_pixels = map(
+            images.size.get, ("shortest_edge", "longest_edge")
+        )
+        images.preprocess = partial(_without_videos, images.preprocess)
+    return loaded
+
+
+def _without_videos(preprocess: Any, images: Any, videos: Any = None, **options: Any) -> Any:
+    return preprocess(images, **options, **({} if videos is None else {"videos": videos}))

@@ -118,6 +118,27 @@ def test_the_config_decides_the_path_and_not_the_class(folders, runs):
     assert "BertLMHeadModel is not causal" in refusal(runs["not a decoder"])
 
 
+def test_llama_4_computes_routed_experts_only(folders):
+    import torch
+    from torch.utils.flop_counter import FlopCounterMode
+    from transformers import AutoModelForCausalLM
+
+    from vllm_hijack.models.backend.experts import run_routed_only
+
+    block = (
+        AutoModelForCausalLM.from_pretrained(folders["llama4_text"]).model.layers[0].feed_forward
+    )
+    tokens, results = torch.randn(1, 9, 64), []
+    for _ in range(2):
+        with torch.no_grad(), FlopCounterMode(display=False) as counter:
+            output = block(tokens)[0]
+        results.append((output, sum(counter.get_flop_counts()["Llama4TextMoe.experts"].values())))
+        run_routed_only(block)
+    (expected, every), (output, routed) = results
+    torch.testing.assert_close(output, expected)
+    assert routed == every * 2 // 4  # two experts of four
+
+
 def test_real_weights_match(runs):
     assert len(outcome(runs[SMOLLM]).plan["layers"]) == 30
     assert_matches(SMOLLM, runs[SMOLLM].completions)

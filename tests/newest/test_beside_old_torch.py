@@ -52,7 +52,7 @@ def in_a_program(model):
         "chat": attempt(chat, model),
         "names": (before, names_in_torch()),
     }
-    return {**results, **with_and_without({"dependencies.old_tokenizer": chat}, model)}
+    return {**results, **with_and_without({"dependencies.old_attributes": chat}, model)}
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +77,7 @@ def test_a_chat_has_the_ids_and_the_text_of_transformers_4(results, model):
 
 
 def test_the_tokenizers_patch_is_needed(results):
-    assert_needed(results["dependencies.old_tokenizer"], "all_special_tokens_extended")
+    assert_needed(results["dependencies.old_attributes"], "all_special_tokens_extended")
 
 
 def test_without_its_patch_transformers_turns_torch_off(site):

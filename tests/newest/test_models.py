@@ -26,7 +26,7 @@ from support.gpu import on_gpu as with_gpu
 from support.native import variant
 from support.newest import beside_vllm, faults, in_judge, save_each
 from support.process import ROOT
-from support.releases import only_before
+from support.releases import only_before, since
 from support.skipping import assert_needed, with_and_without
 from support.stress import crowd
 
@@ -42,6 +42,7 @@ ROUTES = {
     **dict.fromkeys(("qwen4_text", "deepseek_v4"), "own cache"),
 }
 _WIDE = {"head_dim": 64, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
+_FOR_AWQ = {"head_dim": 64, "intermediate_size": 128, "moe_intermediate_size": 64}
 _TOWER = {"vision_config": {"depth": 1, "out_hidden_size": 64}}
 MODELS = {
     **{name: (name, {}) for name in ROUTES},
@@ -50,10 +51,11 @@ MODELS = {
     "whole mistral3": ("mistral3", {"text_config": "ministral3"}),
     "two stages": ("gemma4_text", {"num_kv_shared_layers": 0}),
     "wide qwen3_5": ("qwen3_5_moe_text", {**_WIDE, "num_experts_per_tok": 4}),
-    "wide experts": ("glm4_moe", {"head_dim": 64, "num_experts_per_tok": 4}),
+    "wide experts": ("glm4_moe", {**_FOR_AWQ, "num_experts_per_tok": 4}),
 }
 _CHUNKS = {"enable_chunked_prefill": True, "max_num_batched_tokens": 16, "max_num_seqs": 6}
 _SWAP = {"preemption_mode": "swap", "use_v2_block_manager": True, "max_num_seqs": 6}
+_PREFIXES = {"enable_prefix_caching": True, "num_gpu_blocks_override": 15 if since("0.6.3") else 24}
 #: A name that ends in "forced" goes through the backend.
 CROWDS = {
     "native, chunked": ("qwen3_5_text", _CHUNKS),
@@ -61,7 +63,7 @@ CROWDS = {
     "chunked, forced": ("qwen3_5_text", _CHUNKS),
     "beside attention, swapped": ("falcon_h1", _SWAP),
     "no attention, chunked": ("mamba", _CHUNKS),
-    "shared keys, prefixes": ("gemma4_text", {"enable_prefix_caching": True, "max_num_seqs": 6}),
+    "shared keys, prefixes": ("gemma4_text", _PREFIXES),
 }
 RANKS = {"native": "qwen3_5_moe_text", "experts": "minimax_m2", "hybrid": "qwen3_next"}
 STAGES = {"native": "qwen3_5_text", "hybrid": "lfm2", "inputs by layer": "two stages"}

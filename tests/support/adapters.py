@@ -28,7 +28,7 @@ def save_adapter(folder, model, seed=0, save_embedding_layers=False, **config):
 
 
 def write_adapter(folder, model, targets):
-    """As `save_adapter`, from the checkpoint's file alone, for a model that PEFT can't load here."""
+    """As `save_adapter`, from the file alone, for a model that PEFT can't load here."""
     import torch
     from safetensors.torch import save_file
 

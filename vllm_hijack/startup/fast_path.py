@@ -17,6 +17,7 @@ from vllm_hijack.core.capability import Capability
 from vllm_hijack.core.errors import UnsupportedError
 from vllm_hijack.core.facts import Choice, facts_of
 from vllm_hijack.core.log import logger
+from vllm_hijack.core.settings import ROUTE
 from vllm_hijack.models import resolve
 from vllm_hijack.models.backend.build import build_empty, call, local_keys, logits_of, shortened
 from vllm_hijack.models.backend.engine import KERNEL_SIZES
@@ -47,8 +48,7 @@ def take(engine: Any) -> None:
         why = str(error) if isinstance(error, (Unreadable, UnsupportedError)) else brief(error)
         if wanted == "native":
             raise UnsupportedError(
-                f"{name} has no native class, and gets none from its code: {why}. Unset "
-                "VLLM_HIJACK_ROUTE."
+                f"{name} has no native class, and gets none from its code: {why}. Unset {ROUTE}."
             ) from error
         logger.info("%s gets no native class from its code: %s.", name, why)
         return

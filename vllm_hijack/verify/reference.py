@@ -10,6 +10,7 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig
 
+from vllm_hijack.checkpoint import older_view
 from vllm_hijack.checkpoint.formats import build_config
 from vllm_hijack.core import child
 from vllm_hijack.core.errors import HijackError, some
@@ -55,7 +56,7 @@ def load(engine: dict[str, Any], dtype: str) -> Any:
     try:
         saved, _ = PretrainedConfig.get_config_dict(name, revision=engine["revision"])
         config = None
-        if "rope_parameters" in saved and not saved.get("auto_map"):
+        if "rope_parameters" in saved and not (saved.get("auto_map") or older_view.IS_NEEDED):
             # transformers 4 would ignore this format, and so compute another model.
             kind = type(AutoConfig.for_model(saved["model_type"]))
             config = build_config(kind, saved, kind.from_dict)

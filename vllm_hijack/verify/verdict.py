@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Callable
 
+from vllm_hijack.compat.dependencies import torch_is_too_old
 from vllm_hijack.core import child
 from vllm_hijack.core.settings import PROFILE
 from vllm_hijack.verify import server
@@ -48,7 +49,9 @@ def verify(request: Request, environment: dict[str, str], verbose: bool = False)
             return result
 
         def run_part(title: str, part: str, **job: Any) -> dict[str, Any]:
-            own = environment if part == "engine" else {**environment, PROFILE: "off"}
+            # Without vLLM's import nothing is patched, but transformers 5 is lent what it lacks.
+            is_off = part != "engine" and not torch_is_too_old()
+            own = {**environment, PROFILE: "off"} if is_off else environment
             call = partial(
                 child.call, f"{__package__}.{part}", {"folder": folder, **job}, own, not verbose
             )

@@ -17,6 +17,9 @@ from transformers import PretrainedConfig
 from vllm_hijack.checkpoint import older_view
 from vllm_hijack.checkpoint.rope import state_yarn_factor
 from vllm_hijack.compat import old_torch
+from vllm_hijack.core.capability import Capability
+from vllm_hijack.layer import active_profile
+from vllm_hijack.models.backend import experts
 
 
 class _NothingHuge(TorchFunctionMode):
@@ -45,7 +48,10 @@ def build_empty(hf_class: type, hf_config: Any, attention: str) -> Any:
     with hook, no_init_weights(), _NothingHuge(), old_torch.for_other_code():
         model = hf_class(config)
     model.tie_weights()
-    return model.eval()
+    model.eval()
+    if not active_profile().supports(Capability.STATIC_SHAPES):
+        experts.run_routed_only(model)
+    return model
 
 
 def fill(model: nn.Module, make: Callable[[str, torch.Tensor], torch.Tensor]) -> None:

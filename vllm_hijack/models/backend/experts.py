@@ -1,4 +1,4 @@
-"""Find the stacked experts that a kernel can run in place of transformers' loop over them."""
+"""Find a model's stacked experts, so that each runs on its own tokens only, and on a kernel."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from vllm_hijack import layer
 from vllm_hijack.models.backend.census import is_altered
 
 _GPT_OSS = ("transformers.models.gpt_oss.modeling_gpt_oss", "GptOssExperts")
+_LLAMA_4 = ("transformers.models.llama4.modeling_llama4", "Llama4TextExperts")
 _PECULIAR = ("has_bias", "has_post_expert_norm", "is_transposed")
 
 
@@ -32,10 +33,33 @@ def _is_plain(module: Any) -> bool:
     )
 
 
+def _class_of(module: Any) -> tuple[str, str]:
+    return type(module).__module__, type(module).__name__
+
+
+def run_routed_only(model: Any) -> None:
+    """For the two classes that would run every expert on every token."""
+    for module in model.modules():
+        if _class_of(module) == _GPT_OSS:
+            module.training = True  # all it changes is that transformers 4 loops on a GPU too
+        elif _class_of(module) == _LLAMA_4:
+            module.forward = partial(_where_not_zero, module)
+
+
+def _where_not_zero(self: Any, hidden_states: torch.Tensor) -> torch.Tensor:
+    """Each expert is given every token, as zeros if it is not routed there. They give zeros."""
+    given = hidden_states.unflatten(0, (len(self.down_proj), -1))
+    output, routed = torch.zeros_like(given), given.any(-1)
+    for number in routed.any(-1).nonzero().flatten().tolist():
+        gate, up = (given[number, routed[number]] @ self.gate_up_proj[number]).chunk(2, -1)
+        output[number, routed[number]] = (up * self.act_fn(gate)) @ self.down_proj[number]
+    return output.flatten(0, 1)
+
+
 def clamped_in(model: Any) -> list[Any]:
     """gpt-oss's, where the Triton kernel is to run them."""
     modules = model.modules() if layer.on("executor.triton_gpt_oss") else ()
-    return [own for own in modules if (type(own).__module__, type(own).__name__) == _GPT_OSS]
+    return [own for own in modules if _class_of(own) == _GPT_OSS]
 
 
 def fuse(model: Any) -> None:

@@ -170,7 +170,7 @@ class World:
             return self.call(definition, [], saved)
         # A dataclass of transformers 5.
         fields = {
-            node.target.id: Frame(self, file, {}).value(node.value)  # type: ignore[union-attr]
+            node.target.id: Frame(self, file, {}).value(_default(node))  # type: ignore[union-attr]
             for node, file in nodes
             if isinstance(node, ast.AnnAssign)
         }
@@ -199,6 +199,12 @@ def _decorators(node: Any) -> list[str]:
         if not name.startswith(_HARMLESS):
             raise Unreadable(f"the reader doesn't know the decorator {name} on {node.name}")
     return names
+
+
+def _default(field: ast.AnnAssign) -> ast.expr | None:
+    """A field with a validator has its default as a keyword."""
+    given = getattr(field.value, "keywords", ())
+    return next((own.value for own in given if own.arg == "default"), field.value)
 
 
 def _is_data(value: Any) -> bool:
