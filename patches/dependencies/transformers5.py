@@ -7,6 +7,7 @@ from typing import Any
 
 from vllm_hijack import PatchError, around, patch
 from vllm_hijack.compat import dependencies
+from vllm_hijack.core.settings import PROFILE
 
 _PROCESSOR = "vllm.transformers_utils.processor"
 
@@ -26,8 +27,8 @@ def old_torch(original: Any) -> Any:
     if dependencies.torch_is_too_old() and not original():
         raise PatchError(
             f"{dependencies.named('transformers')} was imported first, and has turned "
-            f"{dependencies.named('torch')} off. Import vllm_hijack before transformers, or set "
-            "VLLM_HIJACK_PROFILE"
+            f"{dependencies.named('torch')} off. Import vllm_hijack before transformers, or "
+            f"set {PROFILE}"
         )
     return original
 

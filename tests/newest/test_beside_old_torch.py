@@ -92,11 +92,18 @@ def test_a_transformers_that_was_imported_first_is_named(site):
     assert "Import vllm_hijack before transformers" in done.stderr
 
 
+def start_each(models):
+    return [attempt(make_llm, model) for model in models]
+
+
 @pytest.mark.skipif("TEST_TRANSFORMERS" in os.environ, reason="it needs transformers 4")
 def test_with_transformers_4_a_newer_model_gives_the_command(tmp_path):
-    model = edit_json(save_tiny(tmp_path, "llama"), model_type="qwen3_5", architectures=...)
-    message = refusal(fresh(attempt, make_llm, model))
-    assert "needs transformers 5. Run: pip install 'transformers>=5.27,<6'" in message
+    inner = {"model_type": "mistral3", "text_config": {"model_type": "ministral3"}}
+    cases = {"qwen3_5": {"model_type": "qwen3_5"}, "ministral3": inner}
+    models = [edit_json(save_tiny(tmp_path / name, "llama"), **cases[name]) for name in cases]
+    for name, result in zip(cases, fresh(start_each, models)):
+        assert name in refusal(result)
+        assert "need transformers 5. Run: pip install 'transformers>=5.27,<6'" in result.message
 
 
 def test_the_server_streams_and_guides(site, model, tmp_path):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import inspect
 import math
 import re
+import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Callable
@@ -218,13 +219,17 @@ def naming_transformers_5() -> Iterator[None]:
     """Say how to get it, where transformers 4 would advise an upgrade that vLLM's torch forbids."""
     try:
         yield
-    except ValueError as error:
-        unknown = re.search(r"model type `(.*?)` but Transformers does not recognize", str(error))
-        if not unknown or is_at("transformers", ">=5"):
+    except (KeyError, ValueError) as error:
+        said = re.search(r"model type `(.*?)` but Transformers does not recognize", str(error))
+        # A type within a multimodal config is looked up with no such message.
+        last = traceback.extract_tb(error.__traceback__)[-1].filename
+        inner = isinstance(error, KeyError) and last.endswith("configuration_auto.py")
+        if not (said or inner) or is_at("transformers", ">=5"):
             raise
+        unknown = shorten(said[1] if said else error.args[0])
         raise UnsupportedError(
-            f"{named('transformers')} does not recognize this architecture, {shorten(unknown[1])}. "
-            f"A model that is newer than it needs transformers 5. Run: {GET_5}"
+            f"{named('transformers')} does not recognize this architecture, {unknown}. A later "
+            f"release may, and the newest models need transformers 5. Run: {GET_5}"
         ) from None
 
 

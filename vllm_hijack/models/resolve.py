@@ -185,7 +185,7 @@ def _choose(model: Any) -> Choice:
     for_text = whole and inner and not (has_code or getattr(config, "is_encoder_decoder", False))
     if typed and (plain or typed in names or for_text):
         return Choice("transformers", typed)
-    if for_text and inner in CAUSAL_LMS and hasattr(transformers, whole[0]):
+    if for_text and inner in CAUSAL_LMS and whole[0] in dir(transformers):
         return Choice("transformers", whole[0])
     if has_code and model.trust_remote_code:
         return Choice("remote", remote.class_name(config))

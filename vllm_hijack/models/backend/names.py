@@ -69,9 +69,8 @@ class Names:
         for own in (name, f"{self._prefix}.{name}", name.removeprefix(f"{self._prefix}.")):
             if own in self.whole:
                 return own, pattern
-        return next(
-            (own for own in (saved, f"{self._prefix}.{saved}") if own in self.whole), name
-        ), None
+        as_saved = (own for own in (saved, f"{self._prefix}.{saved}") if own in self.whole)
+        return next(as_saved, name), None
 
     def converted(self, weights: Weights) -> Iterator[tuple[str, str, Tensor]]:
         """Each tensor with its name in the checkpoint and in the model."""
@@ -93,9 +92,8 @@ class Names:
 
     def unstacked(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
         owner, _, leaf = name.rpartition(".")
-        if owner not in self.experts or tensor.shape != getattr(
-            self.whole.get(name), "shape", None
-        ):
+        fits = name in self.whole and tensor.shape == self.whole[name].shape
+        if not (owner in self.experts and fits):
             yield name, tensor
             return
         for number, expert in enumerate(tensor):

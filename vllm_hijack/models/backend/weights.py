@@ -118,11 +118,8 @@ class Loader:
         if owner is None or leaf in owner._non_persistent_buffers_set:
             return None
         if isinstance(owner, FusedExperts):
-            return (
-                getattr(owner, PARTS[leaf.split(".")[1]][1])
-                if name in self.shapes and "." in leaf
-                else None
-            )
+            is_one_matrix = name in self.shapes and "." in leaf
+            return getattr(owner, PARTS[leaf.split(".")[1]][1]) if is_one_matrix else None
         return owner._parameters.get(leaf, owner._buffers.get(leaf))
 
     def write(self, name: str, tensor: Tensor) -> None:
@@ -185,11 +182,8 @@ class Loader:
     def _unfilled(self, written: set[str], filled: set[Tensor]) -> Iterator[str]:
         for name in self.shapes:
             target = None if name in written or self.is_absent(name) else self.target_of(name)
-            if (
-                target is None
-                or not target.numel()
-                or (target in filled and name in self.names.whole)
-            ):
+            is_tied = target in filled and name in self.names.whole
+            if target is None or not target.numel() or is_tied:
                 continue
             # A buffer that the model computed needs no tensor. One left at zero was to be learnt.
             if isinstance(target, nn.Parameter) or not target.any():
