@@ -24,7 +24,7 @@ KERNELS = {
     **dict.fromkeys(("llama", "qwen2", "gemma2", "qwen3", "gemma3_text"), FUSED),
     "granite": {"attention", "linear", "mlp", "norm", "rotate"},
     "gpt_neox": {"attention", "linear", "rotate"},
-    "olmo2": {"attention", "linear"},  # on the Transformers backend
+    "bitnet": {"attention", "linear"},  # on the Transformers backend
 }
 SETTINGS = {"gemma2": {"head_dim": 16}, "gemma3_text": {"head_dim": 16, "sliding_window": 8}}
 
@@ -125,7 +125,7 @@ def samples_without_tables(models):
 
 
 CHECKS = {
-    "attention.cpu_backend": partial(calls, "attention", "olmo2"),
+    "attention.cpu_backend": partial(calls, "attention", "bitnet"),
     "executor.cpu_gate": partial(calls, "mlp", "granite"),
     "executor.cpu_layer": partial(calls, "layers", "qwen3"),
     "executor.cpu_linear": partial(calls, "linear", "llama"),

@@ -359,7 +359,7 @@ def test_on_transformers_4_45(folders, transformers_site):
     results = fresh(run_on_old_transformers, folders, path=[transformers_site("4.45")])
     for name in ON_OLD_TRANSFORMERS:
         assert_matches(folders[reference_of(name)], results[name])
-    assert_needed(results["config.native_classes"], "has model type `qwen3` but Transformers")
+    assert_needed(results["config.native_classes"], "does not recognize this architecture, .qwen3")
 
 
 @pytest.mark.parametrize("name", ["Qwen3Config", "Gemma3TextConfig"])

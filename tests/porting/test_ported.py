@@ -109,7 +109,7 @@ def test_a_class_serves_other_sizes_and_settings(prove, tmp_path):
 )
 def test_a_class_passes_over_a_config_that_it_was_not_written_for(prove, tmp_path, name, settings):
     report = prove(save_causal_lm(tmp_path, name, **settings))
-    assert (report["route"], passed(report)) == ("transformers", ALL_PASSED)
+    assert (report["route"], passed(report)) == ("read", ALL_PASSED)  # anew, for this config
 
 
 def with_adapter(model, adapter):

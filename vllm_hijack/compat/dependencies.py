@@ -64,7 +64,7 @@ def unfit_transformers() -> Finding | None:
         problem = f"vLLM 0.6 can't work with {named('transformers')}"
     elif is_at("transformers", f">=5,<{FIRST_5}"):
         problem = f"vllm_hijack needs transformers 5 to be {FIRST_5} or later"
-        return Finding(f"{problem}, not {version('transformers')}", GET_5, fatal=True)
+        return Finding(f"{problem}, and this is {named('transformers')}", GET_5, fatal=True)
     elif is_at("transformers", ">=5") and (neuron or is_at("torch", "<2.4")):
         other = named("transformers-neuronx" if neuron else "torch")
         problem = f"{other} can't work with {named('transformers')}"

@@ -94,9 +94,9 @@ def reroute(model_config: Any, choice: Choice) -> None:
 
 def class_from(choice: Choice) -> Any:
     """The class in a choice's `source`, which holds names and literals of the model's code only."""
-    module: dict[str, Any] = {"__name__": f"{native.__name__}.read"}
+    module: dict[str, Any] = {"__name__": native.__name__}
     exec(choice.source, module)
-    members = {"ignored": choice.ignored, "__module__": module["__name__"]}
+    members = {"ignored": choice.ignored, "__module__": native.__name__}
     return type(choice.architecture, (module["ReadForCausalLM"],), members)
 
 
