@@ -219,7 +219,7 @@ def features(models):
         "swap": attempt(swapping, llama),
         "update": attempt(update, llama),
         "tensor parallel": attempt(make_llm, llama, tensor_parallel_size=2),
-        "dynamic experts": attempt(make_llm, models["qwen3_moe"]),
+        "dynamic experts": attempt(make_llm, models["flex_olmo"]),
         "dynamic rope": attempt(make_llm, models["dynamic"], max_model_len=300),
     }
     for name, env in {
@@ -255,9 +255,7 @@ def models(tiny):
     return {
         "llama": tiny("llama"),
         "qwen2": tiny("qwen2", tie_word_embeddings=True),
-        "qwen3_moe": tiny(
-            "qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32
-        ),
+        "flex_olmo": tiny("flex_olmo", num_experts=4, num_experts_per_tok=2),
         "dynamic": tiny("llama", rope_scaling={"rope_type": "dynamic", "factor": 2.0}),
     }
 

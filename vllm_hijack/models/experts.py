@@ -45,6 +45,8 @@ class FusedExperts(FusedMoE):
         super().__init__(
             count, 1, hidden, inner, reduce_results=True, custom_routing_function=_as_routed
         )
+        # As a submodule, it would have verl call its `process_weights_after_loading` wrongly.
+        self.__dict__["quant_method"] = self._modules.pop("quant_method")
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         routed = weights.float().contiguous(), chosen.int().contiguous()
