@@ -74,7 +74,12 @@ def watched(model, arguments, prompts, **settings):
 
 
 def run_cases(cases):
-    return {name: attempt(watched, *case) for name, case in cases.items()}
+    results = {}
+    for name, case in cases.items():
+        # Left to itself, Helium gets a native class.
+        os.environ["VLLM_HIJACK_ROUTE"] = "transformers" if name.endswith("backend") else "auto"
+        results[name] = attempt(watched, *case)
+    return results
 
 
 def assert_static(model, result, **options):

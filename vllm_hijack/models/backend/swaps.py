@@ -47,6 +47,12 @@ class Head(ParallelLMHead):
 class _Embedding(VocabParallelEmbedding, nn.Embedding):
     """Goes beneath a model's own subclass of `nn.Embedding`, such as one that scales its rows."""
 
+    def forward(self, input_: torch.Tensor) -> Any:
+        if self.tp_size > 1:
+            return super().forward(input_)
+        # vLLM's widens the ids to 64 bits, which Neuron's compiler lacks.
+        return nn.functional.embedding(input_, self.weight)
+
 
 def swap(model: Any, plan: Plan, quant_config: Any) -> None:
     ranks = get_tensor_model_parallel_world_size()
