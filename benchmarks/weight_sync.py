@@ -102,6 +102,7 @@ def main() -> None:
     print("| Shape and route | Tensors | Copy | Whole | One by one | First | Peak | 50 syncs |")
     print("|---" * 8 + "|")
     for name, model in MODELS.items():
+        os.environ["VLLM_HIJACK_ROUTE"] = "transformers" if name.endswith("backend") else "auto"
         print("| " + " | ".join(map(str, [name, *measure(*model)])) + " |", flush=True)
 
 
