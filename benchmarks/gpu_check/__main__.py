@@ -118,13 +118,17 @@ def main() -> int:
             parser.error("torch finds no GPU. To run in Triton's interpreter, pass --rehearse.")
         jobs.profile = "triton" if machine["device"] == "cuda" else "triton-cpu"
         results = {"machine": machine, "rehearsal": options.rehearse, "layers": options.layers}
-        results.update(test(jobs, machine, options.rehearse, options.models))
+        names = [name for name in options.models if name not in machine["lacks"]]
+        results.update(test(jobs, machine, options.rehearse, names))
 
         jobs.deadline = jobs.start + options.seconds
-        sizes = plan.benchmark(options.rehearse, options.layers)
-        for side in ("ours", "host"):
-            where = {"device": machine["device"], "dtype": machine["dtype"], "folder": scratch}
-            results[side] = jobs.run(f"{side}.benchmark", **where, **sizes)
+        shapes = {"dense": plan.dense(options.rehearse, options.layers)}
+        if "qwen3_5_text" in names:
+            shapes["hybrid"] = plan.hybrid(options.rehearse)
+        where = {"device": machine["device"], "dtype": machine["dtype"], "folder": scratch}
+        for shape, sizes in shapes.items():
+            sides = {"vllm_hijack": f"ours.{shape}", "transformers": "host.decode"}
+            results[shape] = {k: jobs.run(job, shape, **where, **sizes) for k, job in sides.items()}
     results["seconds"] = round(time.monotonic() - jobs.start)
     text, passed = report.write(results)
     (options.out / "report.json").write_text(json.dumps(results, indent=1))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import platform
 import statistics
+import sys
 import time
 from functools import partial
 from importlib import import_module
@@ -14,11 +15,14 @@ from typing import Any
 
 import torch
 
-from .plan import MODELS, TINY
+from .plan import MODELS, NEWER, TINY
 
 
 def machine() -> dict[str, Any]:
-    found = {name: version(name) for name in ("torch", "transformers", "numpy")}
+    found: dict[str, Any] = {name: version(name) for name in ("torch", "transformers", "numpy")}
+    known = import_module("transformers").CONFIG_MAPPING
+    # For an older Python, the bundle holds transformers 4.
+    found["lacks"] = [own for own in NEWER if own not in known or sys.version_info < (3, 11)]
     found["triton"] = import_module("triton").__version__  # its package has several names
     found["python"] = platform.python_version()
     if not torch.cuda.is_available():
@@ -56,12 +60,12 @@ def judge(folder: str) -> dict[str, Any]:
                 rows = logits[len(own["prompt"]) - 1 :].log_softmax(-1)
                 for row, (tokens, values) in zip(rows, own["logprobs"]):
                     errors.append((row[tokens] - torch.tensor(values)).abs().max().item())
-            has_experts = hasattr(model.config, "num_local_experts")
+            has_experts = "num_experts_per_tok" in MODELS[file.parent.name]
             judged[f"{file.parent.name}, {mode}"] = {**run, "errors": errors, "routes": has_experts}
     return judged
 
 
-def benchmark(
+def decode(
     device: str, dtype: str, config: dict[str, Any], batches: list[int], **sizes: Any
 ) -> dict[str, Any]:
     """Decoded tokens a second by `generate`, as it comes, for each batch size."""

@@ -77,14 +77,15 @@ def _complete(model: Path, arguments: dict[str, Any]) -> dict[str, Any]:
     return {"completions": completions, "dtype": arguments["dtype"]}
 
 
-def benchmark(
-    device: str, dtype: str, folder: str, config: dict[str, Any], batches: list[int], **sizes: Any
-) -> dict[str, Any]:
+def _decode(
+    dtype: str, folder: str, config: dict[str, Any], batches: list[int], **sizes: Any
+) -> tuple[Any, dict[int, float]]:
+    """An engine with random weights, and its decoded tokens a second for each batch size."""
     from vllm_hijack.runtime.bench import measure, random_prompts
 
     from vllm import LLM
 
-    model, prompt_tokens = Path(folder, "benchmark"), sizes["prompt_tokens"]
+    model, prompt_tokens = Path(folder, f"timed {config['model_type']}"), sizes["prompt_tokens"]
     model.mkdir()
     (model / "config.json").write_text(json.dumps(config))
     llm = LLM(
@@ -104,7 +105,15 @@ def benchmark(
             prompts = random_prompts(batch, prompt_tokens, config["vocab_size"], seed)
             runs.append(measure(llm, prompts, sizes["new_tokens"])["decode_tokens_per_second"])
         rates[batch] = statistics.median(runs[1:])
+    return llm, rates
 
+
+def hybrid(**sizes: Any) -> dict[str, Any]:
+    return {"decode": _decode(**sizes)[1]}
+
+
+def dense(device: str, **sizes: Any) -> dict[str, Any]:
+    llm, rates = _decode(**sizes)
     worker = llm.llm_engine.model_executor.driver_worker
     inner = worker.model_runner.model
     weights = sum(own.nbytes for own in inner.parameters())
@@ -115,7 +124,7 @@ def benchmark(
         results["other_memory"] = total - free - weights - cache
     results["bandwidth"] = _bandwidth(device, sizes["copied_bytes"])
     attention = inner.model.layers[0].self_attn
-    counts = (*batches, max(batches) * prompt_tokens)
+    counts = (*rates, max(rates) * sizes["prompt_tokens"])
     return {**results, "qkv": {n: _qkv_ratio(attention, worker.gpu_cache[0][0], n) for n in counts}}
 
 

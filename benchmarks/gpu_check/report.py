@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Iterator
-from typing import Any
+from functools import partial
+from typing import Any, Callable
 
 from .plan import LAYERS
 
@@ -33,20 +34,31 @@ def _models(parts: list[dict[str, Any]]) -> Iterator[Row]:
             yield name, f"off by {error:.1e}, where {limit} is allowed", finite and error < limit
 
 
-def _targets(ours: dict[str, Any], host: dict[str, Any]) -> Iterator[Row]:
-    def at_least(name: str, value: float, least: float) -> Row:
-        return name, f"{value:.2f}, for a target of {least}", value >= least
+def _at_least(name: str, value: float, least: float) -> Row:
+    return name, f"{value:.2f}, for a target of {least}", value >= least
 
-    share = ours["decode"]["1"] * ours["bytes_a_token"] / ours["bandwidth"]
-    yield at_least(f"Decode of 1, as a share of {ours['bandwidth'] / 1e9:.0f} GB/s", share, 0.6)
+
+def _decodes(title: str, ours: dict[str, Any], host: dict[str, Any]) -> Iterator[Row]:
     for (batch, rate), least in zip(ours["decode"].items(), (2, 3)):
-        name = f"Decode of {batch}, at {rate:.0f} tokens/s, over transformers'"
-        yield at_least(name, rate / host["decode"][batch], least)
+        name = f"{title} of {batch}, at {rate:.0f} tokens/s, over transformers'"
+        yield _at_least(name, rate / host["decode"][batch], least)
+
+
+def _dense(ours: dict[str, Any], host: dict[str, Any]) -> Iterator[Row]:
+    share = ours["decode"]["1"] * ours["bytes_a_token"] / ours["bandwidth"]
+    yield _at_least(f"Decode of 1, as a share of {ours['bandwidth'] / 1e9:.0f} GB/s", share, 0.6)
+    yield from _decodes("Decode", ours, host)
     for tokens, ratio in ours["qkv"].items():
-        yield at_least(f"Packed qkv in a step of {tokens}, over separate ops", ratio, 2)
+        yield _at_least(f"Packed qkv in a step of {tokens}, over separate ops", ratio, 2)
     if "other_memory" in ours:
         gib = ours["other_memory"] / 2**30
         yield "Memory outside weights and cache", f"{gib:.2f} GiB, for a limit of 4", gib < 4
+
+
+_TARGETS: dict[str, Callable[..., Iterator[Row]]] = {
+    "dense": _dense,
+    "hybrid": partial(_decodes, "Qwen3.5's decode"),
+}
 
 
 def _table(title: str, rows: list[Row], words: tuple[str, str]) -> str:
@@ -57,8 +69,13 @@ def _table(title: str, rows: list[Row], words: tuple[str, str]) -> str:
 def write(results: dict[str, Any]) -> tuple[str, bool]:
     """The text, and whether all ran and was right. A missed speed target is only reported."""
     kernels, models = list(_kernels(results["kernels"])), list(_models(results["models"]))
-    sides = {"vllm_hijack": results["ours"], "transformers": results["host"]}
-    broken = [(name, own["error"], False) for name, own in sides.items() if "error" in own]
+    shapes = {shape: results[shape] for shape in _TARGETS if shape in results}
+    broken = [
+        (f"{side}, {shape}", own["error"], False)
+        for shape, sides in shapes.items()
+        for side, own in sides.items()
+        if "error" in own
+    ]
     passed = bool(models) and all(good for _, _, good in (*kernels, *models, *broken))
     notes = [
         "On {name}, with Python {python}, torch {torch}, Triton {triton}, numpy {numpy} and "
@@ -67,12 +84,14 @@ def write(results: dict[str, Any]) -> tuple[str, bool]:
     ]
     if results["machine"]["device"] != "cuda":
         notes.append("With no GPU, a step is padded as for a graph, but no graph is captured.")
+    if lacks := results["machine"]["lacks"]:
+        notes.append(f"This Python or its transformers is too old for {', '.join(lacks)}.")
     if results["rehearsal"]:
         notes.append("This was a rehearsal on tiny sizes, so the benchmark's figures mean nothing.")
     elif results["layers"] != LAYERS:
         notes.append(f"The targets are for {LAYERS} layers, and this had {results['layers']}.")
     verdicts = ("FAILED", "passed")
-    speeds = broken or list(_targets(*sides.values()))
+    speeds = broken or [row for k, own in shapes.items() for row in _TARGETS[k](*own.values())]
     parts = (
         f"# The GPU check {verdicts[passed]}",
         " ".join(notes),

@@ -10,7 +10,7 @@ from support.installs import current_python
 from support.on_gpu import SWEEP
 from support.process import ROOT, TESTS, run
 
-MODELS = [] if SWEEP else ["--models", "qwen3"]
+MODELS = [] if SWEEP else ["--models", "qwen3", "qwen3_5_text"]
 pytestmark = pytest.mark.slow
 
 
@@ -52,6 +52,7 @@ def test_a_rehearsal_passes_and_its_report_can_fail(bundle, host, tmp_path, monk
     for part in ("check passed", "Triton 3.6.0", "| decode |", "qwen3, eager", "qwen3, graphs"):
         assert part in text
     assert "Decode of 4" in text
+    assert "Qwen3.5's decode of 2" in text
 
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     from gpu_check.report import write
@@ -65,7 +66,7 @@ def test_a_rehearsal_passes_and_its_report_can_fail(bundle, host, tmp_path, monk
         {"models": [{}]},
         {"models": [{"qwen3": {**wrong, "errors": [0, 0.01]}}]},
         {"models": [{"qwen3": {**wrong, "errors": [0, float("nan")]}}]},
-        {"ours": {"error": "out of memory"}},
+        {"dense": {**results["dense"], "vllm_hijack": {"error": "out of memory"}}},
     ):
         assert not write({**results, **change})[1], change
 
