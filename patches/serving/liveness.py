@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from vllm_hijack import Capability, around, patch
 from vllm_hijack.core.settings import STEP_SECONDS, number
 from vllm_hijack.runtime import processes
+
+_CLIENT = "vllm.engine.multiprocessing.client.MQLLMEngineClient"
 
 
 def _step_seconds() -> float:
@@ -38,10 +42,37 @@ def long_heartbeat(original: Any) -> Any:
     return init
 
 
-@around(
-    "serving.fail_open_requests",
-    "vllm.engine.multiprocessing.client.MQLLMEngineClient.run_output_handler_loop",
-)
+@around("serving.late_ready", f"{_CLIENT}.get_data_socket", expect="(self)")
+@contextmanager
+def late_ready(original: Any, self: Any) -> Iterator[Any]:
+    """Hear that the engine is ready, even just after a wait for it has timed out.
+
+    The engine says so once. vLLM takes a new socket for each wait, and may then wait forever.
+    """
+    if not hasattr(self, "hijack_asking"):
+        opened = ExitStack()
+        self.hijack_asking = opened, opened.enter_context(original(self))
+    opened, socket = self.hijack_asking
+    yield socket  # a timeout leaves it open for the next wait, or for the client's `close`
+    del self.hijack_asking
+    opened.close()
+
+
+@around("serving.one_reader", f"{_CLIENT}.setup", since="0.6.4")
+async def one_reader(original: Any, self: Any) -> None:
+    """Keep a stream's tokens in order, and all of them, when the engine was slow to start.
+
+    vLLM adds a reader of the engine's output for each 10 s that it waits, and the readers race.
+    """
+    earlier = self.output_loop
+    try:
+        await original(self)
+    finally:
+        if earlier not in (None, self.output_loop):  # a fork with the fix keeps its first one
+            earlier.cancel()
+
+
+@around("serving.fail_open_requests", f"{_CLIENT}.run_output_handler_loop")
 async def fail_open_requests(original: Any, self: Any) -> None:
     """Fail `/health` and the open requests if the reader of the engine's output ends in an error.
 

@@ -10,7 +10,7 @@ import requests
 from support.checkpoints import edit_json
 from support.cluster import wait_until
 from support.installs import add_pack
-from support.releases import only_before, since
+from support.releases import since
 from support.server import assert_ended, serving
 
 ROOT = ("--root-path", "/llm")
@@ -112,7 +112,6 @@ def test_without_the_patches_each_fault_is_back(model, tmp_path):
             assert server.get("/health").status_code == 500
 
 
-@only_before("0.6.4", "a slow start leaves spare readers, one of which may answer")
 @pytest.mark.slow
 def test_without_its_patch_an_unloadable_error_hangs_the_request(model, tmp_path):
     env = {**IMPATIENT, "PYTHONPATH": str(add_pack(tmp_path / "site", "tricks", TRICKS))}

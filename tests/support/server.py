@@ -63,13 +63,13 @@ def assert_ended(plain, stream, code):
 
 
 @contextmanager
-def serving(model, folder, *options, launcher="vllm-hijack serve", env=None):
+def serving(model, folder, *options, launcher="vllm-hijack serve", env=None, until="running on"):
     port, log = free_port(), Path(folder, "server.log")
     own = f"--host 127.0.0.1 --port {port} --served-model-name m --api-key {KEY} --dtype float32"
     command = [*LAUNCHERS[launcher], model, *own.split(), "--swap-space", "0.1", *options]
     profile = {} if launcher == "vllm-hijack serve" else {"VLLM_HIJACK_PROFILE": "auto"}
     env = {**profile, "OUTLINES_CACHE_DIR": str(Path(folder, "outlines")), **(env or {})}
     with started(*command, env=env, log=log) as process:
-        wait_until(lambda: "running on" in log.read_text() or process.poll() is not None, 300)
+        wait_until(lambda: until in log.read_text() or process.poll() is not None, 300)
         assert process.poll() is None, log.read_text()[-4000:]
         yield Server(f"http://127.0.0.1:{port}", psutil.Process(process.pid), log)

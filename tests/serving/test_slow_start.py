@@ -1,0 +1,65 @@
+"""A server whose engine takes several of vLLM's timeouts to start, as a large model does."""
+
+import time
+
+import pytest
+
+from support.chats import chunks_of
+from support.installs import add_pack
+from support.releases import only_since, since
+from support.server import serving
+
+pytestmark = pytest.mark.slow
+
+TIMEOUT = 0.3 if since("0.6.4") else 4  # earlier releases limit the heartbeat's gaps to it too
+LATE = f'''
+@patch("late.answer", "vllm.engine.llm_engine.LLMEngine.is_tracing_enabled", expect="(self)")
+def answer(wrapped, engine, args, kwargs):
+    """The first call is between the question whether the engine is ready, and the answer."""
+    import time
+    if not hasattr(engine, "was_asked"):
+        engine.was_asked = True
+        time.sleep({TIMEOUT} + 0.5)
+    return wrapped()
+'''
+LONG = {"model": "m", "prompt": "Hello", "max_tokens": 300, "ignore_eos": True, "seed": 1}
+
+
+@pytest.fixture
+def slow_server(model, tmp_path):
+    site = add_pack(tmp_path / "site", "late", LATE)
+    env = {"VLLM_RPC_TIMEOUT": str(round(TIMEOUT * 1000)), "PYTHONPATH": str(site)}
+    return lambda skipped="", **options: serving(
+        model, tmp_path, env={**env, "VLLM_HIJACK_SKIP": skipped}, **options
+    )
+
+
+def streams_in_order(server):
+    """While the server stands still, the engine's results pile up, as they do under load."""
+    whole = server.post("/v1/completions", LONG).json()["choices"][0]["text"]
+    lines = []
+    with server.post("/v1/completions", {**LONG, "stream": True}, stream=True) as reply:
+        for number, line in enumerate(reply.iter_lines()):
+            lines.append(line.decode())
+            if number % 100 == 0:
+                server.process.suspend()
+                time.sleep(0.2)
+                server.process.resume()
+    return whole == "".join(chunk["choices"][0]["text"] for chunk in chunks_of("\n".join(lines)))
+
+
+def test_it_starts_and_streams_in_order(slow_server):
+    with slow_server() as server:
+        assert all(streams_in_order(server) for _ in range(3))
+
+
+@only_since("0.6.4", "the client starts one reader when it is made")
+def test_without_its_patch_a_stream_is_out_of_order(slow_server):
+    with slow_server("serving.one_reader") as server:
+        assert not all(streams_in_order(server) for _ in range(20))  # most are not
+
+
+def test_without_its_patch_the_server_never_hears_that_the_engine_is_ready(slow_server):
+    idle = "Avg prompt throughput"  # which the engine logs after 10 s without a request
+    with slow_server("serving.late_ready", until=idle) as server:
+        assert "running on" not in server.log.read_text()
