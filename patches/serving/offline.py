@@ -6,7 +6,6 @@ from typing import Any
 
 from vllm_hijack import around
 from vllm_hijack.checkpoint import setting
-from vllm_hijack.compat.configs import given_to
 from vllm_hijack.serving import offline
 
 _PREPROCESSOR = "vllm.inputs.preprocess.InputPreprocessor"
@@ -45,26 +44,31 @@ def with_variables(original: Any, tokenizer: Any, *args: Any, **kwargs: Any) -> 
 
 
 @around("serving.truncate_prompt", "vllm.engine.llm_engine.LLMEngine.add_request", expect=_TAKES)
-def truncate_prompt(original: Any, *args: Any, **kwargs: Any) -> Any:
+def truncate_prompt(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
     """Honour `truncate_prompt_tokens` in `LLM` and the engines. Only vLLM's server reads it."""
-    with setting(offline.PARAMS, getattr(given_to(original, args, kwargs), "params", None)):
-        return original(*args, **kwargs)
+    with setting(offline.PARAMS, args[2] if args[2:] else kwargs.get("params")):
+        return original(self, *args, **kwargs)
 
 
 @truncate_prompt.also(
     "vllm.engine.async_llm_engine._AsyncLLMEngine.add_request_async",
     expect=[f"async {signature}" for signature in _TAKES],
 )
-async def add_async(original: Any, *args: Any, **kwargs: Any) -> Any:
-    with setting(offline.PARAMS, getattr(given_to(original, args, kwargs), "params", None)):
-        return await original(*args, **kwargs)
+async def add_async(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    with setting(offline.PARAMS, args[2] if args[2:] else kwargs.get("params")):
+        return await original(self, *args, **kwargs)
 
 
 @truncate_prompt.also(f"{_PREPROCESSOR}.preprocess", expect="(self, ...)")
-def preprocess(original: Any, *args: Any, **kwargs: Any) -> Any:
-    return offline.truncated(original(*args, **kwargs), kwargs.get("prompt_adapter_request"))
+def preprocess(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    return _truncated(self, original(self, *args, **kwargs), kwargs)
 
 
 @truncate_prompt.also(f"{_PREPROCESSOR}.preprocess_async", expect="async (self, ...)")
-async def preprocess_async(original: Any, *args: Any, **kwargs: Any) -> Any:
-    return offline.truncated(await original(*args, **kwargs), kwargs.get("prompt_adapter_request"))
+async def preprocess_async(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    return _truncated(self, await original(self, *args, **kwargs), kwargs)
+
+
+def _truncated(preprocessor: Any, inputs: Any, given: dict[str, Any]) -> Any:
+    longest = preprocessor.model_config.max_model_len
+    return offline.truncated(inputs, longest, given.get("prompt_adapter_request"))

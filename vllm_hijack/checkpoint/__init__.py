@@ -9,6 +9,8 @@ from typing import Any, Optional
 FOR_VLLM: ContextVar[bool] = ContextVar("for_vllm", default=False)
 #: The engine's `download_dir`, while its ModelConfig is made. That class has no such argument.
 DOWNLOAD_DIR: ContextVar[Optional[str]] = ContextVar("download_dir", default=None)
+#: The `EngineArgs`, for as long and for the same reason.
+ARGUMENTS: ContextVar[Any] = ContextVar("arguments", default=None)
 
 
 @contextmanager

@@ -38,17 +38,18 @@ def class_name(config: Any) -> str:
     return str(model_reference(config)).rpartition(".")[2]
 
 
-def model_class(model: Any) -> type:
-    """Load the checkpoint's config class, and then its model class, which may rely on that."""
+def model_class(model: Any, pooling: str = "") -> type:
+    """Load the checkpoint's config class, and then its causal LM or the class `pooling`."""
     if not model.trust_remote_code:
         raise UnsupportedError(f"The code of {model.model} needs trust_remote_code=True.")
-    auto_map, reference = model.hf_config.auto_map, model_reference(model.hf_config)
-    if "AutoModelForCausalLM" not in auto_map and not class_name(model.hf_config).endswith(
+    auto_map, reference = model.hf_config.auto_map, pooling or model_reference(model.hf_config)
+    generates = "AutoModelForCausalLM" in auto_map or class_name(model.hf_config).endswith(
         ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
-    ):
+    )
+    if not (generates or pooling):
         raise UnsupportedError(
             f"The auto_map of {model.model} declares {reference}, and no AutoModelForCausalLM. "
-            "Only causal language models can run on their own code."
+            'If it is an embedder, pass task="embed".'
         )
     for name in filter(None, (auto_map.get("AutoConfig"), reference)):
         try:

@@ -49,6 +49,18 @@ def for_other_code() -> Iterator[None]:
         yield
 
 
+def any_mask_rule() -> Any:
+    """Let transformers 4 add a model's own rule to a mask. It asks for torch 2.6 to run any such.
+
+    That is for rules that look tensors up under `vmap`, which those of text encoders don't.
+    """
+    masks, gate = (
+        sys.modules.get("transformers.masking_utils"),
+        "_is_torch_greater_or_equal_than_2_6",
+    )
+    return nullcontext() if getattr(masks, gate, True) else mock.patch.object(masks, gate, True)
+
+
 @cache
 def _builtins() -> dict[str, Any]:
     return {**vars(builtins), "__import__": _import}

@@ -35,6 +35,19 @@ def knows(architectures: Iterable[str]) -> bool:
     return not wanted.isdisjoint(ModelRegistry.get_supported_archs())
 
 
+def pools(architecture: str) -> bool:
+    """Whether vLLM has a class of its own that can pool for it."""
+    from vllm.model_executor import models
+
+    return architecture in getattr(models, "registry", models)._EMBEDDING_MODELS
+
+
+def is_someone_elses(architectures: list[str]) -> bool:
+    """Whether a plugin or the program has registered a class for one of them."""
+    paths = map(_module_path, architectures) if knows(architectures) else ()
+    return any(path and not path.startswith(_PACKAGE) for path in paths)
+
+
 def text_architectures() -> dict[str, str]:
     """By module name, which is mostly the `model_type`: a text model of vLLM's own."""
     from vllm.model_executor import models

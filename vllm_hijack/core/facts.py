@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     from vllm_hijack.models.backend.plan import Plan
+    from vllm_hijack.models.pooling.recipe import Recipe
     from vllm_hijack.serving.arrival import Limits
 
     from vllm.config import LoadConfig, ModelConfig
 
 #: The attribute of a ModelConfig that holds its facts.
 KEY = "hijack_facts"
-Kind = Literal["pack", "vllm", "native", "model_type", "transformers", "remote", "read"]
+Kind = Literal["pack", "vllm", "native", "model_type", "transformers", "remote", "read", "pooling"]
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Choice:
 
     kind: Kind
     architecture: str
-    #: A pack's class, as `module:name`.
+    #: A pack's class, as `module:name`, or a checkpoint's own that pools, as `module.Class`.
     target: str = ""
     #: The class is made of the native blocks.
     is_dense: bool = False
@@ -33,6 +34,16 @@ class Choice:
     @property
     def on_backend(self) -> bool:
         return self.kind in ("transformers", "remote")
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether the class is the checkpoint's own code."""
+        return self.kind == "remote" or (self.kind == "pooling" and bool(self.target))
+
+    @property
+    def holds_hf_model(self) -> bool:
+        """Whether the class wraps one of transformers', and so has its tensors and its loader."""
+        return self.on_backend or self.kind == "pooling"
 
 
 @dataclass(frozen=True)
@@ -53,6 +64,8 @@ class Facts:
     """In the order in which they become known. A draft model has facts of its own."""
 
     download_dir: str | None = None
+    #: Set for an engine that gives vectors or scores, unless its class is a plugin's.
+    pooling: Recipe | None = None
     choice: Choice | None = None
     #: The `hf_config` that the choice was made for. A program may since have put another there.
     chosen_for: Any = None

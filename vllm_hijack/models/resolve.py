@@ -27,6 +27,7 @@ from vllm_hijack.core.facts import Choice, Kind, facts_of
 from vllm_hijack.core.log import logger
 from vllm_hijack.core.settings import ROUTE, one_of
 from vllm_hijack.models import native
+from vllm_hijack.models.pooling import choice as pooling
 
 from vllm.model_executor.model_loader import utils as loader_utils
 
@@ -38,6 +39,7 @@ WORDS: dict[Kind, str] = {
     "transformers": "the Transformers backend",
     "remote": "the Transformers backend, on the checkpoint's own code (auto_map)",
     "read": "a native class that was written from its code, and matched it in a probe",
+    "pooling": "transformers' class for pooling",
 }
 _routes: weakref.WeakKeyDictionary[Any, Route] = weakref.WeakKeyDictionary()
 
@@ -57,6 +59,17 @@ class Route:
             return remote.model_class(self._model)
         return _from_transformers(self.architecture) if self.kind == "transformers" else None
 
+    @cached_property
+    def pooling_class(self) -> type:
+        """The Hugging Face class on the route for pooling."""
+        from vllm_hijack.models.pooling.whole import qwen_reward
+
+        if width := pooling.QWEN_REWARDS.get(self.architecture):
+            return qwen_reward(self.architecture, width)
+        if self._target:
+            return remote.model_class(self._model, self._target)
+        return _from_transformers(self.architecture)
+
     @property
     def pipelines(self) -> bool:
         """Whether the class can run in stages, though vLLM's registry may not know it."""
@@ -66,6 +79,10 @@ class Route:
 
     @cached_property
     def model_class(self) -> type:
+        if self.kind == "pooling":
+            from vllm_hijack.models.pooling.model import class_for
+
+            return class_for(self.pooling_class, facts_of(self._model).pooling)
         if self._target:
             return pkgutil.resolve_name(self._target)
         if self._choice.source:
@@ -139,9 +156,9 @@ def _fit_to_route(model_config: Any) -> None:
         return
     if choice.kind == "vllm":
         return
-    if choice.on_backend or choice.is_dense:
+    if choice.holds_hf_model or choice.is_dense:
         rope.drop_sections(config)
-    if choice.kind == "transformers":
+    if choice.holds_hf_model and choice.architecture in dir(transformers) and not choice.is_remote:
         # vLLM or the checkpoint may have brought a config class with other keys and defaults.
         wanted = _from_transformers(choice.architecture).config_class
         if not isinstance(config, wanted) and wanted.model_type == config.model_type:
@@ -149,13 +166,16 @@ def _fit_to_route(model_config: Any) -> None:
                 own = wanted.from_dict(older_view.without(config).to_dict())
             model_config.hf_config = older_view.add(own) if older_view.IS_NEEDED else own
             model_config.hf_text_config = model_config.hf_config.get_text_config()
-    registered = not (choice.on_backend or choice.target) and registry.knows([choice.architecture])
     names = [choice.architecture]
+    registered = not (choice.holds_hf_model or choice.target) and registry.knows(names)
     model_config.hf_config.architectures = names if registered else registry.Unregistered(names)
 
 
 def _choose(model: Any) -> Choice:
     config = model.hf_config
+    if recipe := facts_of(model).pooling:
+        stock = wanted_route() == "auto" and not older_view.falls_short(config)
+        return pooling.choose(model, recipe, stock)
     names, model_type = config.architectures or [], config.model_type
     has_code = remote.model_reference(config) is not None
     # Only then does the model_type say what the checkpoint holds.
@@ -193,8 +213,8 @@ def _choose(model: Any) -> Choice:
     fix = (
         "Its own code can run it: if you trust that, pass trust_remote_code=True"
         if has_code
-        else "If it is a causal language model, register a class with "
-        f"ModelRegistry.register_model, or try a newer transformers: {GET_5}"
+        else 'If it is an embedder, pass task="embed". If it is a causal language model, register '
+        f"a class with ModelRegistry.register_model, or try a newer transformers: {GET_5}"
     )
     raise UnsupportedError(
         f"Neither vLLM nor transformers {transformers.__version__} has a causal language model "

@@ -47,7 +47,7 @@ def need_their_own(model_config: Any, arguments: Any) -> bool:
     small share of it, vLLM's way stays, since a deployment's memory and speed rest on it.
     """
     choice, config = facts_of(model_config).choice, model_config.hf_text_config
-    if not choice or choice.on_backend or choice.is_dense:
+    if not choice or choice.holds_hf_model or choice.is_dense:
         return bool(choice and choice.on_backend)
     theirs = model_config.get_sliding_window()
     # A list of windows, as in Mistral's own format, makes vLLM cut the context to the shortest.

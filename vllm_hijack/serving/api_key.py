@@ -32,7 +32,12 @@ def route_paths(scope: dict[str, Any]) -> tuple[str, str]:
 
 
 def is_api(scope: dict[str, Any]) -> bool:
-    return any(path.startswith("/v1") for path in route_paths(scope))
+    return any(path.startswith("/v1") or is_added(scope, path) for path in route_paths(scope))
+
+
+def is_added(scope: dict[str, Any], path: str) -> bool:
+    """Whether it is one of the routes for pooling. Most are outside `/v1`, and run the model."""
+    return path in getattr(getattr(scope.get("app"), "state", None), "added_routes", ())
 
 
 def install(app: Any, key: str) -> None:

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from vllm_hijack import families, layer
-from vllm_hijack.compat import configs, registry, requests
+from vllm_hijack.compat import registry, requests
 from vllm_hijack.core.capability import Capability
 from vllm_hijack.core.errors import UnsupportedError, shorten
 from vllm_hijack.core.facts import facts_of
+from vllm_hijack.serving.pooling import params as pooling
 
 # Past these, the sampler's tensors overflow, in float16 if not in float32.
 _RANGES = {
@@ -75,13 +76,16 @@ def _input_only(model: Any) -> int | None:
     return rows(model.hf_config) - model.get_vocab_size() if rows else 0
 
 
-def check(model_config: Any, token_ids: Iterable[Any], params: Any, lora_request: Any) -> None:
+def check(model_config: Any, token_ids: list[Any], params: Any, lora_request: Any) -> None:
     """Raise UnsupportedError if the model's engine can't run this request."""
     facts = facts_of(model_config)
     if (limits := facts.limits) is None:  # an engine put together by hand, with no EngineConfig
         return
     samples = hasattr(params, "temperature")
-    check_task(model_config, embeddings=not samples)
+    if samples:
+        pooling.check_task(model_config, "generate")
+    else:
+        pooling.check(model_config, token_ids, params)
     check_prompt(model_config, token_ids, params, limits.lora_vocabulary if lora_request else 0)
     if samples:
         for problem in _sampling_problems(params, limits, facts.on_sdk):
@@ -91,13 +95,6 @@ def check(model_config: Any, token_ids: Iterable[Any], params: Any, lora_request
             "vLLM's speculation would score this request without its LoRA adapter. Start the "
             "engine without speculative_model."
         )
-
-
-def check_task(model_config: Any, embeddings: bool) -> None:
-    if embeddings and not configs.embeds(model_config):
-        raise UnsupportedError("This model makes no embeddings. Use generate or /v1/completions.")
-    if configs.embeds(model_config) and not embeddings:
-        raise UnsupportedError("This model makes only embeddings. Use encode or /v1/embeddings.")
 
 
 def check_prompt(model_config: Any, token_ids: Iterable[Any], params: Any, added: int) -> None:

@@ -18,6 +18,7 @@ MAX_STOPS = 1024
 MAX_STOP_CHARACTERS = 1 << 16
 _MOST_ENTRIES = {
     **dict.fromkeys(("prompt", "input", "messages", "tools", "documents"), MAX_PROMPTS),
+    **dict.fromkeys(("text_1", "text_2", "data_1", "data_2", "queries", "items"), MAX_PROMPTS),
     **dict.fromkeys(("stop", "stop_token_ids"), MAX_STOPS),
 }
 # No vocabulary is larger.
@@ -95,10 +96,13 @@ def _is_one_prompt(name: str, items: list[Any]) -> bool:
     return kinds == {int}
 
 
+def longest_text(max_model_len: int) -> int:
+    return max(32 * max_model_len, 1 << 20)
+
+
 def check_text(text: str, max_model_len: int) -> None:
     """Tokenizing takes a second a megabyte, so refuse first what no context could hold."""
-    most = max(32 * max_model_len, 1 << 20)
-    if len(text) > most:
+    if len(text) > (most := longest_text(max_model_len)):
         raise UnsupportedError(f"The prompt has more than {most} characters. Shorten it.")
 
 

@@ -14,9 +14,11 @@ from vllm_hijack.checkpoint import setting
 from vllm_hijack.core import settings
 from vllm_hijack.core.errors import UnsupportedError
 from vllm_hijack.core.facts import facts_of
-from vllm_hijack.serving import arrival, aside, body, fields, pieces, prompts, templates, weight
-from vllm_hijack.serving.api_key import route_paths
+from vllm_hijack.serving import aside, body, fields, pieces, prompts, templates, weight
+from vllm_hijack.serving.api_key import is_added, route_paths
 from vllm_hijack.serving.chat import asked, history
+from vllm_hijack.serving.pooling import bodies
+from vllm_hijack.serving.pooling.params import check_task
 from vllm_hijack.serving.responses import request as responses
 
 from vllm.entrypoints.openai import protocol
@@ -58,7 +60,8 @@ class Gate:
 
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
         posted = scope["type"] == "http" and scope["method"] == "POST"
-        route = posted and next((path for path in route_paths(scope) if path in _ROUTES), None)
+        paths = route_paths(scope) if posted else ()
+        route = next((path for path in paths if path in _ROUTES or is_added(scope, path)), None)
         if not route or (route == responses.ROUTE and not layer.on("serving.responses")):
             return await self._app(scope, receive, send)
         raw = await _read(scope, receive)
@@ -78,8 +81,10 @@ class Gate:
             if route == responses.ROUTE:
                 scope, route = {**scope, responses.GIVEN: request}, _CHAT
                 request = responses.as_chat(request, serving.base_model_paths[0].name)
-            if route in _GENERATING or route == _EMBEDDING:  # 0.6.4 refuses with the status 200
-                arrival.check_task(model, embeddings=route == _EMBEDDING)
+            if route in _GENERATING:  # 0.6.4 refuses with the status 200
+                check_task(model, "generate")
+            elif route == _EMBEDDING or route in bodies.ROUTES:
+                scope = {**scope, bodies.GIVEN: _for_pooling(request, route, model)}
             more = await _prepare(request, route, serving)
             valid = _validated(request, route)
             own_id = self._claim(request)
@@ -173,18 +178,33 @@ def _validated(request: fields.Body, route: str) -> Any:
             start = 0
         return kind.model_validate(dict(request))
     except ValidationError as error:
-        found = error.errors(include_url=False, include_context=False, include_input=False)
-        problems = [f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in found[:8]]
         counted = f" (counting from message {start})" if start else ""
-        raise UnsupportedError(
-            "; ".join(p.lstrip(": ")[:300] for p in problems) + counted
-        ) from None
+        raise UnsupportedError(_problems(error) + counted) from None
     except (AttributeError, LookupError, TypeError) as error:
         # vLLM's validators read some fields before their types are checked.
         raise UnsupportedError(
             "tools, tool_choice, logprobs, top_logprobs or prompt_logprobs has the wrong type "
             f"or shape: {type(error).__name__}: {error}"
         ) from None
+
+
+def _for_pooling(request: fields.Body, route: str, model: Any) -> Any:
+    """The checked body, or of `/v1/embeddings` the fields that are taken from vLLM's body."""
+    if route == _EMBEDDING:
+        choice = facts_of(model).choice  # there vLLM gives whatever its own classes pool
+        check_task(model, None if choice and choice.kind == "vllm" else "embed")
+        taken = bodies.Settings.model_fields if layer.on("pooling.routes") else ()
+        request = {name: request.pop(name) for name in taken if name in request}
+    try:
+        return bodies.ROUTES.get(route, bodies.Settings).model_validate(request)
+    except ValidationError as error:
+        raise UnsupportedError(_problems(error)) from None
+
+
+def _problems(error: ValidationError) -> str:
+    found = error.errors(include_url=False, include_context=False, include_input=False)
+    problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in found[:8])
+    return "; ".join(own.lstrip(": ")[:300] for own in problems)
 
 
 @cache

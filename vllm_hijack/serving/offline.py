@@ -15,13 +15,14 @@ VARIABLES: ContextVar[dict[str, Any] | None] = ContextVar("variables", default=N
 PARAMS: ContextVar[Any] = ContextVar("params", default=None)
 
 
-def truncated(inputs: Any, prompt_adapter_request: Any) -> Any:
+def truncated(inputs: Any, longest: int, prompt_adapter_request: Any) -> Any:
     """A tokenized prompt, cut to its last `truncate_prompt_tokens`.
 
     Images have no tokens of their own yet, so a prompt that the server has cut is short enough.
     """
     if not (keep := getattr(PARAMS.get(), "truncate_prompt_tokens", None)):
         return inputs
+    keep = longest if keep == -1 else keep
     # Where there is an encoder, it takes the prompt. From 0.6.4 it has inputs of its own.
     holder = inputs.get("encoder", inputs)
     side = "encoder_" if "encoder_prompt_token_ids" in holder else ""

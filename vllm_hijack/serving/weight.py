@@ -20,7 +20,7 @@ def is_heavy(body: dict[str, Any], generating: Any, multimodal: bool) -> bool:
     if body.get("chat_template") or body.get("chat_template_kwargs") or multimodal:
         return True
     if generating is None:
-        return _count(body.get("input")) > LIGHT_SEQUENCES
+        return max(map(_count, body.values()), default=0) > LIGHT_SEQUENCES
     return bool(
         _count(body.get("prompt")) * (generating.n or 1) > LIGHT_SEQUENCES
         or generating.echo

@@ -24,6 +24,7 @@ class Way(Flag):
     STATIC = auto()  # static shapes on torch-xla
     BACKEND = auto()  # the Transformers backend
     OWN_CACHE = auto()  # the backend, for a model that can't use the paged cache
+    POOLING = auto()  # transformers' class for pooling
     SDK = auto()  # transformers-neuronx
 
 
@@ -47,7 +48,7 @@ def _layers_with(key: str) -> Callable[[Any], object]:
     def read(engine: Any) -> object:
         for model in configs.models_of(engine):
             choice = facts_of(model).choice  # transformers has PyTorch code for such layers
-            if getattr(model.hf_text_config, key, None) and not (choice and choice.on_backend):
+            if getattr(model.hf_text_config, key, None) and not (choice and choice.holds_hf_model):
                 return (getattr(model.hf_config, "architectures", None) or [model.model])[0]
         return None
 
@@ -62,7 +63,7 @@ def _model(name: str, read: Callable[[Any], object], lacking_on: Way) -> Setting
     return Setting(name, lambda engine: read(engine.model_config), None, lacking_on)
 
 
-STATIC, BACKEND, OWN_CACHE, SDK = Way
+STATIC, BACKEND, OWN_CACHE, POOLING, SDK = Way
 _SCHEDULER, _CACHE, _PARALLEL = "scheduler_config", "cache_config", "parallel_config"
 # fmt: off
 SETTINGS = (
@@ -74,17 +75,18 @@ SETTINGS = (
     Setting("speculative_model", "speculative_config", Can.SPECULATION, STATIC | SDK),
     Setting("num_scheduler_steps", f"{_SCHEDULER}.num_scheduler_steps",
             Can.MULTI_STEP, STATIC | SDK, off=1),
-    Setting("enable_lora", "lora_config", Can.LORA, STATIC | OWN_CACHE | SDK),
+    Setting("enable_lora", "lora_config", Can.LORA, STATIC | OWN_CACHE | POOLING | SDK),
     Setting("enable_prompt_adapter", "prompt_adapter_config",
-            Can.PROMPT_ADAPTERS, STATIC | BACKEND | SDK),
+            Can.PROMPT_ADAPTERS, STATIC | BACKEND | POOLING | SDK),
     Setting("tensor_parallel_size", f"{_PARALLEL}.tensor_parallel_size",
             Can.TENSOR_PARALLEL, STATIC | OWN_CACHE, off=1),
     Setting("pipeline_parallel_size", f"{_PARALLEL}.pipeline_parallel_size",
-            Can.PIPELINE_PARALLEL, STATIC | OWN_CACHE | SDK, off=1),
+            Can.PIPELINE_PARALLEL, STATIC | OWN_CACHE | POOLING | SDK, off=1),
     Setting("distributed_executor_backend='ray'", f"{_PARALLEL}.use_ray", Can.RAY, STATIC),
     Setting("kv_cache_dtype", f"{_CACHE}.cache_dtype",
             Can.FP8_KV_CACHE, STATIC | OWN_CACHE | SDK, off="auto"),
-    Setting("cpu_offload_gb", f"{_CACHE}.cpu_offload_gb", Can.CPU_OFFLOAD, STATIC | BACKEND | SDK),
+    Setting("cpu_offload_gb", f"{_CACHE}.cpu_offload_gb",
+            Can.CPU_OFFLOAD, STATIC | BACKEND | POOLING | SDK),
     Setting("collect_detailed_traces='model'", "observability_config.collect_model_forward_time",
             Can.FORWARD_TIMING, STATIC),
     Setting("quantization", _quantization, Can.QUANTIZATION, STATIC | SDK),
@@ -137,6 +139,9 @@ def by_route(engine: Any, model: Any) -> Plan | None:
             f"{name} runs by {resolve.WORDS[route.kind]}, which vLLM's experimental engine can't "
             "use. Unset VLLM_USE_V1."
         )
+    if route.kind == "pooling":
+        cause = f"{name} runs as transformers' class for pooling, which lacks"
+        _refuse(cause, _on(POOLING, engine), "merge an adapter into the weights")
     if not route.hf_class:
         return None
     if model is not engine.model_config:

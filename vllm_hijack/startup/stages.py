@@ -17,7 +17,7 @@ from functools import partial
 from typing import Any
 
 from vllm_hijack import families
-from vllm_hijack.checkpoint import DOWNLOAD_DIR, FOR_VLLM, setting
+from vllm_hijack.checkpoint import ARGUMENTS, DOWNLOAD_DIR, FOR_VLLM, setting
 from vllm_hijack.compat import configs, registry
 from vllm_hijack.core.errors import UnsupportedError
 from vllm_hijack.core.facts import facts_of
@@ -56,10 +56,11 @@ def choose_device(original: Any, self: Any, device: str = "auto") -> None:
 
 
 def make_model_config(original: Any, self: Any) -> Any:
-    """3. Make the model's config, by stages 4 to 7. They are told where downloads are kept."""
+    """3. Make the model's config, by stages 4 to 7. They are told the engine's arguments."""
     from vllm_hijack.models import windows
 
-    with setting(DOWNLOAD_DIR, self.download_dir) if on("registry.download_dir") else nullcontext():
+    folder = self.download_dir if on("registry.download_dir") else None
+    with setting(DOWNLOAD_DIR, folder), setting(ARGUMENTS, self):
         config = original(self)
     if on("attention.gpu_windows"):
         facts_of(config).own_windows = windows.need_their_own(config, self)
@@ -136,12 +137,16 @@ def choose_context(original: Any, hf_config: Any, *args: Any, **kwargs: Any) -> 
 
 
 def choose_route(original: Any, self: Any, limit_mm_per_prompt: Any) -> Any:
-    """7. registry.choose: choose the model's class, before vLLM first asks its registry."""
+    """7. Choose the model's task and its class, before vLLM first asks its registry."""
     from vllm_hijack.models import resolve
+    from vllm_hijack.models.pooling import choice as pooling
 
     facts_of(self).download_dir = DOWNLOAD_DIR.get()
     with exported(_FORK_SAFE):
-        resolve.settle(self)
+        if on("pooling.models"):
+            pooling.settle(self, ARGUMENTS.get())
+        if on("registry.choose"):
+            resolve.settle(self)
     return original(self, limit_mm_per_prompt)
 
 
@@ -151,7 +156,7 @@ def check_engine(original: Any, self: Any) -> None:
     from vllm_hijack.models import resolve, windows
     from vllm_hijack.models.backend.engine import fit
     from vllm_hijack.serving.arrival import Limits
-    from vllm_hijack.startup import refusals
+    from vllm_hijack.startup import pooling, refusals
 
     if not configs.is_whole(self):
         return original(self)
@@ -169,6 +174,9 @@ def check_engine(original: Any, self: Any) -> None:
             from vllm_hijack.startup import fast_path
 
             fast_path.take(self)
+    if built_here and on("pooling.models") and configs.embeds(model):
+        with exported(_FORK_SAFE):
+            pooling.fit(self)
     for own in built_here if on("registry.configure") else ():
         route = resolve.route_of(own)
         logger.info(
@@ -238,7 +246,7 @@ def load_model(original: Any, **parts: Any) -> Any:
     source = given.model_config, given.load_config
     with naming_the_file(*source) if on("registry.weight_files") else nullcontext():
         # The Transformers backend unties as it loads.
-        if on("registry.own_head") and not resolve.route_of(given.model_config).hf_class:
+        if on("registry.own_head") and not resolve.choice_of(given.model_config).holds_hf_model:
             untie_if_different(*source)
         model = original(**parts)
     if given.load_config.load_format == "tensorizer":  # which may build the class by itself
@@ -254,6 +262,7 @@ def build_model(original: Any, *args: Any, **kwargs: Any) -> Any:
     """
     from vllm_hijack.checkpoint.values import naming_sizes
     from vllm_hijack.models import audit, repairs, resolve, rotary, shapes, updates, weights
+    from vllm_hijack.models.pooling.pooler import Pooler
 
     given = configs.given_to(original, args, kwargs)
     config, outermost = given.model_config, configs.is_outermost(given)
@@ -270,7 +279,7 @@ def build_model(original: Any, *args: Any, **kwargs: Any) -> Any:
     reads = outermost and not unread
     loads, family = hasattr(model, "load_weights"), families.by_type(config.hf_config.model_type)
     # The Transformers backend makes these checks in its own loader.
-    checked = loads and reads and not resolve.route_of(config).hf_class
+    checked = loads and reads and not resolve.choice_of(config).holds_hf_model
     if on("registry.audit") and checked:
         audit.audit_first_load(model, config, strict=resolve.route_of(config).kind == "model_type")
     if on("registry.shapes") and checked:
@@ -285,6 +294,8 @@ def build_model(original: Any, *args: Any, **kwargs: Any) -> Any:
         rotary.set_rotary(model, config)
     if outermost:
         _fit_attention(model, given)
+    if on("pooling.models") and outermost and (recipe := facts_of(config).pooling):
+        vars(model)["pooler"] = Pooler(recipe, config)
     if on("training.updates") and loads and outermost:
         updates.accept(model, config, given.cache_config, loading=reads)
     return model

@@ -33,8 +33,11 @@ class _NothingHuge(TorchFunctionMode):
         return f(*args, **kwargs or {})
 
 
-def build_empty(hf_class: type, hf_config: Any, attention: str) -> Any:
-    """The model with its parameters on the meta device. Buffers are real, as it made them."""
+def build_empty(hf_class: type, hf_config: Any, attention: str | None) -> Any:
+    """The model with its parameters on the meta device. Buffers are real, as it made them.
+
+    With no `attention` named, it takes the one that transformers would give it.
+    """
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), False)

@@ -58,10 +58,14 @@ def swap(model: Any, plan: Plan, quant_config: Any) -> None:
     ranks = get_tensor_model_parallel_world_size()
     for name, old, style in sharding.linears(model, plan, ranks):
         replace(model, name, _linear(name, old, style, quant_config))
+    swap_experts(model, quant_config)
+    _swap_ends(model, plan, ranks)
+
+
+def swap_experts(model: Any, quant_config: Any) -> None:
     for name, old in experts.plain_in(model):
         count, hidden, inner = old.down_proj.shape
         replace(model, name, make_experts(count, hidden, inner, quant_config, name))
-    _swap_ends(model, plan, ranks)
 
 
 def replace(model: nn.Module, name: str, module: nn.Module) -> None:

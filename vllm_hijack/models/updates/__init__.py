@@ -48,7 +48,7 @@ def accept(model: Any, model_config: Any, cache_config: Any, loading: bool) -> N
     from vllm_hijack.models.backend.updates import OnBackend
     from vllm_hijack.models.updates.by_class import ByClass
 
-    on_backend = resolve.route_of(model_config).hf_class
+    on_backend = resolve.choice_of(model_config).holds_hf_model
     receiver = OnBackend(model) if on_backend else ByClass(model, model_config)
     model.load_weights = _Updates(model, receiver, cache_config, loading)
 

@@ -1,0 +1,1 @@
+"""Embedders, classifiers, rerankers and reward models."""
