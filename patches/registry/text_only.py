@@ -7,15 +7,18 @@ from typing import Any
 
 from vllm_hijack import Capability, around
 from vllm_hijack.core.errors import UnsupportedError
+from vllm_hijack.core.facts import facts_of
 
 _CHAT = "vllm.entrypoints.chat_utils"
 
 
 def _refuse(model_config: Any, modalities: Iterable[str]) -> None:
     if not model_config.is_multimodal_model:
+        why = facts_of(model_config).why_blind
         raise UnsupportedError(
             f"{model_config.served_model_name} is served for text only, and this request has "
             f"{' and '.join(modalities)} input. Send text alone."
+            + (f" It takes no images because {why}." if why else "")
         )
 
 

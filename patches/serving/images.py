@@ -6,10 +6,18 @@ import asyncio
 from typing import Any
 
 from vllm_hijack import around
+from vllm_hijack.checkpoint import setting
+from vllm_hijack.compat.configs import switch
+from vllm_hijack.core.facts import facts_of
 from vllm_hijack.runtime import placeholders
 from vllm_hijack.serving import images
+from vllm_hijack.serving.media import fetching
+from vllm_hijack.serving.media.fetching import RULES, Rules
+from vllm_hijack.startup import stages
+from vllm_hijack_patches.startup import within
 
-_RUNNER = "vllm.worker.model_runner"
+_RUNNER, _MEDIA = "vllm.worker.model_runner", "vllm.multimodal.utils"
+_CHAT, _CONNECTION = "vllm.entrypoints.chat_utils", "vllm.connections.HTTPConnection"
 
 on_arrival = around(
     "serving.images",
@@ -49,9 +57,85 @@ def whole_images(
     return count
 
 
-@around("serving.image_decoding", "vllm.multimodal.utils.async_fetch_image")
+@around("serving.image_decoding", f"{_MEDIA}.async_fetch_image")
 async def image_decoding(original: Any, image_url: str, *args: Any, **kwargs: Any) -> Any:
     """Decode an image that came within the request on a thread. A large one takes seconds."""
     if not image_url.startswith("data:"):  # vLLM's HTTP client belongs to this event loop
         return await original(image_url, *args, **kwargs)
     return await asyncio.to_thread(lambda: asyncio.run(original(image_url, *args, **kwargs)))
+
+
+@around("serving.pictures", f"{_MEDIA}._load_image_from_bytes", how="replace")
+def pictures(original: Any, b: bytes) -> Any:
+    """Read an image as a viewer shows it, and refuse by name one that is corrupt or too large.
+
+    vLLM ignores a photograph's rotation, and shows whatever colour lies beneath transparency.
+    """
+    from vllm_hijack.serving.media.pictures import decode
+
+    return decode(b)
+
+
+@around(
+    "serving.media_fetching",
+    f"{_CHAT}.parse_chat_messages",
+    requires=("serving.pictures", "config.later_arguments"),
+    outside="serving.image_decoding",
+)
+def media_fetching(original: Any, messages: Any, model_config: Any, tokenizer: Any) -> Any:
+    """Backport `--allowed-media-domains` and `--allowed-local-media-path`, and limit a fetch.
+
+    vLLM takes any number of bytes from any host, and follows any redirect.
+    """
+    with setting(RULES, facts_of(model_config).media_rules or Rules()):
+        return original(messages, model_config, tokenizer)
+
+
+within(media_fetching, stages.make_model_config)
+
+
+@media_fetching.also(f"{_CHAT}.parse_chat_messages_futures")
+def fetch_later(original: Any, messages: Any, model_config: Any, tokenizer: Any) -> Any:
+    conversation, coming = original(messages, model_config, tokenizer)
+
+    async def by_the_rules() -> Any:
+        with setting(RULES, facts_of(model_config).media_rules or Rules()):
+            return await coming
+
+    return conversation, by_the_rules()
+
+
+@media_fetching.also(f"{_MEDIA}.fetch_image")
+def fetch_image(original: Any, image_url: str, **kwargs: Any) -> Any:
+    from vllm_hijack.serving.media.pictures import decode
+
+    if (rules := RULES.get()) and image_url.startswith("file:"):
+        return decode(fetching.read_file(image_url, rules))
+    return original(image_url, **kwargs)
+
+
+@media_fetching.also(f"{_MEDIA}.async_fetch_image")
+async def async_fetch_image(original: Any, image_url: str, **kwargs: Any) -> Any:
+    from vllm_hijack.serving.media.pictures import decode
+
+    if not (rules := RULES.get()) or image_url.startswith("data:"):
+        return await original(image_url, **kwargs)
+    if image_url.startswith("file:"):
+        raw = await asyncio.to_thread(fetching.read_file, image_url, rules)
+    else:
+        raw = await fetching.download(image_url, rules, switch("VLLM_IMAGE_FETCH_TIMEOUT"))
+    return await asyncio.to_thread(decode, raw)
+
+
+@media_fetching.also(f"{_CONNECTION}.get_bytes")
+def get_bytes(original: Any, self: Any, url: str, *, timeout: float | None = None) -> bytes:
+    if rules := RULES.get():
+        return fetching.download_now(url, rules, timeout)
+    return original(self, url, timeout=timeout)
+
+
+@media_fetching.also(f"{_CONNECTION}.async_get_bytes")
+async def async_get_bytes(original: Any, self: Any, url: str, *, timeout: Any = None) -> bytes:
+    if rules := RULES.get():
+        return await fetching.download(url, rules, timeout)
+    return await original(self, url, timeout=timeout)

@@ -15,6 +15,7 @@ Settings = dict[str, Any]
 
 _THETA, _SHARE = "rope_theta", "partial_rotary_factor"
 _ORIGINAL = "original_max_position_embeddings"
+_HIDDEN = "_rope_with_sections"
 #: The kinds of scaling that don't depend on a sequence's length.
 FIXED_KINDS = ("default", "linear", "llama3", "yarn")
 
@@ -152,11 +153,20 @@ def _override(parameters: Settings, overrides: Settings) -> None:
 
 
 def drop_sections(config: Any) -> None:
-    """For text alone, the three axes of multimodal rope are one. vLLM would send all three."""
-    for part in (config, getattr(config, "text_config", config)):
+    """Hide the three axes of multimodal rope from vLLM, which would work them out as Qwen2-VL's."""
+    for part in (getattr(config, "text_config", config), config):
         if "mrope_section" in (scaling := scaling_of(part)):
+            vars(part)[_HIDDEN] = scaling
             kept = {key: own for key, own in scaling.items() if not key.startswith("mrope_")}
             part.rope_scaling = None if rope_kind(scaling) in ("default", "mrope") else kept
+
+
+def restore_sections(config: Any) -> None:
+    """Undo that for the model code of transformers 4, which knows no kind by the name mrope."""
+    for part in (getattr(config, "text_config", config), config):
+        if "mrope_section" in (scaling := vars(part).get(_HIDDEN) or scaling_of(part)):
+            plain = dict.fromkeys(("type", "rope_type"), "default")
+            part.rope_scaling = {**scaling, **plain} if rope_kind(scaling) == "mrope" else scaling
 
 
 def for_transformers(config: Any, long: bool) -> tuple[Any, float | None]:

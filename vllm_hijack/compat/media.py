@@ -16,6 +16,13 @@ def data_of(inputs: Mapping[str, Any]) -> Any:
     return own.get("multi_modal_data") or own.get("encoder_multi_modal_data") or {}
 
 
+def with_data(inputs: Mapping[str, Any], data: Any) -> dict[str, Any]:
+    if "encoder" in inputs:
+        return {**inputs, "encoder": with_data(inputs["encoder"], data)}
+    key = "multi_modal_data" if inputs.get("multi_modal_data") else "encoder_multi_modal_data"
+    return {**inputs, key: data}
+
+
 def inputs_of(sequence: Any) -> Mapping[str, Any]:
     """The processed prompt that a sequence was made from. From 0.6.4 it is wrapped."""
     return getattr(sequence.inputs, "inputs", sequence.inputs)

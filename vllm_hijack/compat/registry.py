@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 _PACKAGE = "vllm.model_executor.models"
@@ -71,6 +72,14 @@ def module_of(model_config: Any) -> str | None:
                 module = "mixtral_quant"
             return module if package == _PACKAGE else None
     return None
+
+
+def takes_adapters(model_config: Any) -> bool:
+    """Whether vLLM's own class for the model declares LoRA. Its source is read, not imported."""
+    from vllm.model_executor import models
+
+    source = Path(models.__file__).with_name(f"{module_of(model_config)}.py")
+    return not source.is_file() or b"SupportsLoRA" in source.read_bytes()
 
 
 def _module_path(architecture: str) -> str | None:

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any, Literal
 if TYPE_CHECKING:
     from vllm_hijack.models.backend.plan import Plan
     from vllm_hijack.models.pooling.recipe import Recipe
+    from vllm_hijack.models.vision.plan import Vision
     from vllm_hijack.serving.arrival import Limits
+    from vllm_hijack.serving.media.fetching import Rules
 
     from vllm.config import LoadConfig, ModelConfig
 
@@ -66,6 +68,12 @@ class Facts:
     download_dir: str | None = None
     #: Set for an engine that gives vectors or scores, unless its class is a plugin's.
     pooling: Recipe | None = None
+    #: Set for a model that takes images on the backend, or else why this one can't.
+    vision: Vision | None = None
+    why_blind: str | None = None
+    #: Its `limit_mm_per_prompt`, and where any model's chats may fetch from.
+    media_limits: dict[str, int] | None = None
+    media_rules: Rules | None = None
     choice: Choice | None = None
     #: The `hf_config` that the choice was made for. A program may since have put another there.
     chosen_for: Any = None

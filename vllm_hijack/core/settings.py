@@ -22,9 +22,12 @@ ROUTE = "VLLM_HIJACK_ROUTE"
 ISA = "VLLM_HIJACK_ISA"
 CONTEXT_BUCKETS = "VLLM_HIJACK_CONTEXT_BUCKETS"
 BATCH_BUCKETS = "VLLM_HIJACK_BATCH_BUCKETS"
-#: These two are vLLM's own.
+#: These are vLLM's own, though the last three came in later releases.
 CACHE_SPACE = "VLLM_CPU_KVCACHE_SPACE"
 STEP_SECONDS = "VLLM_ENGINE_ITERATION_TIMEOUT_S"
+IMAGE_PIXELS = "VLLM_MAX_IMAGE_PIXELS"
+MEDIA_MIB = "VLLM_MAX_MEDIA_DOWNLOAD_SIZE_MB"
+MEDIA_REDIRECTS = "VLLM_MEDIA_URL_ALLOW_REDIRECTS"
 #: Internal: a driver's whole profile as JSON, for workers that may not have its file.
 HANDOVER = "VLLM_HIJACK_HANDOVER"
 #: Internal: the server's process id, by which its children know it.

@@ -16,6 +16,7 @@ from typing import Any
 from vllm_hijack import layer
 from vllm_hijack.compat import configs, requests
 from vllm_hijack.core.capability import Capability
+from vllm_hijack.core.facts import facts_of
 from vllm_hijack.isolation.guard import guard_of
 
 #: A request is heavy past this many sequences, or while it computes more prompt tokens than this.
@@ -144,12 +145,13 @@ def _in_chunks(engine: Any, tokens: int) -> Any:
     from vllm_hijack.models.rotary import fixed_up_to
 
     model, config, profile = engine.model_config, engine.scheduler_config, layer.active_profile()
+    vision = facts_of(model).vision
     whole_prompts = (
         not profile.supports(Capability.CHUNKED_PREFILL)
         or profile.supports(Capability.STATIC_SHAPES)
         or engine.speculative_config
         or engine.cache_config.sliding_window
-        or model.is_multimodal_model
+        or (vision.blocks if vision else model.is_multimodal_model)
         or configs.embeds(model)
         or configs.is_encoder_decoder(model)
         or model.max_model_len > fixed_up_to(model.hf_text_config)

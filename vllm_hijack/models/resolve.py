@@ -15,6 +15,7 @@ from functools import cached_property
 from typing import Any, Callable
 
 import transformers
+from transformers.models.auto import modeling_auto as auto
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL_LMS
 
 from vllm_hijack import families, layer
@@ -57,7 +58,7 @@ class Route:
         """The Hugging Face class beneath the backend, on the routes that use it."""
         if self.kind == "remote":
             return remote.model_class(self._model)
-        return _from_transformers(self.architecture) if self.kind == "transformers" else None
+        return from_transformers(self.architecture) if self.kind == "transformers" else None
 
     @cached_property
     def pooling_class(self) -> type:
@@ -68,7 +69,7 @@ class Route:
             return qwen_reward(self.architecture, width)
         if self._target:
             return remote.model_class(self._model, self._target)
-        return _from_transformers(self.architecture)
+        return from_transformers(self.architecture)
 
     @property
     def pipelines(self) -> bool:
@@ -156,23 +157,37 @@ def _fit_to_route(model_config: Any) -> None:
         return
     if choice.kind == "vllm":
         return
-    if choice.holds_hf_model or choice.is_dense:
-        rope.drop_sections(config)
     if choice.holds_hf_model and choice.architecture in dir(transformers) and not choice.is_remote:
-        # vLLM or the checkpoint may have brought a config class with other keys and defaults.
-        wanted = _from_transformers(choice.architecture).config_class
-        if not isinstance(config, wanted) and wanted.model_type == config.model_type:
-            with refusing(f"transformers' {wanted.__name__} can't take this checkpoint's config"):
-                own = wanted.from_dict(older_view.without(config).to_dict())
-            model_config.hf_config = older_view.add(own) if older_view.IS_NEEDED else own
-            model_config.hf_text_config = model_config.hf_config.get_text_config()
+        if (own := own_config(config, choice.architecture)) is not config:
+            model_config.hf_config, model_config.hf_text_config = own, own.get_text_config()
+    if choice.holds_hf_model or choice.is_dense:
+        rope.drop_sections(model_config.hf_config)
     names = [choice.architecture]
     registered = not (choice.holds_hf_model or choice.target) and registry.knows(names)
     model_config.hf_config.architectures = names if registered else registry.Unregistered(names)
 
 
+def own_config(config: Any, architecture: str) -> Any:
+    """vLLM or the checkpoint may have brought a config class with other keys and defaults."""
+    wanted = from_transformers(architecture).config_class
+    if isinstance(config, wanted) or wanted.model_type != config.model_type:
+        return config
+    with refusing(f"transformers' {wanted.__name__} can't take this checkpoint's config"):
+        own = wanted.from_dict(older_view.without(config).to_dict())
+    return older_view.add(own) if older_view.IS_NEEDED else own
+
+
+def image_text_class(config: Any) -> str | None:
+    """transformers' class that goes on from images and text, if the checkpoint is of that class."""
+    name = getattr(auto, "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES", {}).get(config.model_type)
+    is_saved_so = name in (config.architectures or [name])
+    return name if is_saved_so and not getattr(config, "is_encoder_decoder", False) else None
+
+
 def _choose(model: Any) -> Choice:
     config = model.hf_config
+    if vision := facts_of(model).vision:
+        return Choice("transformers", vision.architecture)
     if recipe := facts_of(model).pooling:
         stock = wanted_route() == "auto" and not older_view.falls_short(config)
         return pooling.choose(model, recipe, stock)
@@ -207,6 +222,8 @@ def _choose(model: Any) -> Choice:
         return Choice("transformers", typed)
     if for_text and inner in CAUSAL_LMS and whole[0] in dir(transformers):
         return Choice("transformers", whole[0])
+    if (name := image_text_class(config)) and not has_code:
+        return Choice("transformers", name)
     if has_code and model.trust_remote_code:
         return Choice("remote", remote.class_name(config))
 
@@ -265,7 +282,7 @@ def refusing(what: str) -> Iterator[None]:
         raise UnsupportedError(f"{what}: {type(error).__name__}: {str(error)[:200]}") from error
 
 
-def _from_transformers(architecture: str) -> Any:
+def from_transformers(architecture: str) -> Any:
     with refusing(f"transformers' {architecture} can't be imported beside vLLM"):
         return getattr(transformers, architecture)
 

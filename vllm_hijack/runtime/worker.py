@@ -50,9 +50,10 @@ def determine_num_available_blocks(worker: Any) -> tuple[int, int]:
     )
     share = layer.active_profile().defaults.kv_cache_share * config.gpu_memory_utilization
     space = int(settings.number(settings.CACHE_SPACE, "GiB") * cache.GIB) or None
-    room, states = _room(worker), facts_of(worker.model_config).states
-    if room is not None and states:  # they take their memory as sequences come
-        room = max(room - states.nbytes, 0)
+    room, facts = _room(worker), facts_of(worker.model_config)
+    if room is not None:  # these take their memory as requests come
+        later = facts.states, facts.vision and facts.vision.cost
+        room = max(room - sum(own.nbytes for own in later if own), 0)
     return cache.count_blocks(demand, room, share, space), swap_blocks
 
 

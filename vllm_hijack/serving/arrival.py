@@ -70,6 +70,8 @@ class Limits:
 
 
 def _input_only(model: Any) -> int | None:
+    if facts_of(model).vision:
+        return 0
     if model.is_multimodal_model and not registry.module_of(model):  # a plugin's, with its own ids
         return None
     rows = families.by_type(model.hf_config.model_type).embedding_rows
@@ -90,6 +92,10 @@ def check(model_config: Any, token_ids: list[Any], params: Any, lora_request: An
     if samples:
         for problem in _sampling_problems(params, limits, facts.on_sdk):
             raise UnsupportedError(problem)
+    if lora_request and facts.vision:
+        from vllm_hijack.serving.media.arrival import check_adapter
+
+        check_adapter(facts.vision, token_ids, lora_request)
     if lora_request and limits.speculating:
         raise UnsupportedError(
             "vLLM's speculation would score this request without its LoRA adapter. Start the "

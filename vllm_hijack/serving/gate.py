@@ -157,6 +157,12 @@ async def _prepare(request: fields.Body, route: str, serving: Any) -> asked.Aske
             more = asked.take(request, template)
         if isinstance(request["messages"], list) and layer.on("serving.history"):
             more.thoughts = history.take_thoughts(request["messages"], template)
+        vision = layer.on("vision.chat") and facts_of(serving.model_config).vision
+        if vision and (given := request.pop("mm_processor_kwargs", None)):
+            from vllm_hijack.serving.media.arrival import check_clients_settings
+
+            check_clients_settings(vision, given)
+            more.processor_settings = given
     if kind := _GENERATING.get(route):
         fields.translate(request, kind.model_fields)
         if settings.is_on(settings.GENERATION_CONFIG):

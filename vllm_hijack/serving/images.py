@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from vllm_hijack import layer
 from vllm_hijack.compat import media
 from vllm_hijack.core.errors import UnsupportedError
 from vllm_hijack.core.facts import facts_of
@@ -28,18 +29,18 @@ _PROVEN: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
 def process_input(original: Any, self: Any, model_config: Any, inputs: Any) -> Any:
     if not model_config.is_multimodal_model:
         return original(self, model_config, inputs)
-    known, data = placeholders.of(model_config), media.data_of(inputs)
-    if not isinstance(data, Mapping):
-        raise UnsupportedError(
-            f'multi_modal_data must be a dict, as in {{"image": image}}, not {type(data).__name__}.'
-        )
-    for problem in _data_problems(model_config, data):
-        raise UnsupportedError(problem)
+    known, data = placeholders.of(model_config), as_mapping(media.data_of(inputs))
+    check_data(model_config, data)
     if not data:  # a placeholder in it is text like any other
         return original(self, model_config, inputs)
     for problem in _placeholder_problems(known, inputs, data):
         raise UnsupportedError(problem)
-    with _naming(data):
+    with naming(data):
+        if layer.on("serving.pictures") and _pictures(data):
+            from vllm_hijack.serving.media.pictures import all_upright
+
+            data = {**data, "image": all_upright(data["image"])}
+            inputs = media.with_data(inputs, data)
         processed = original(self, model_config, inputs)
         tensors = _try_processor(model_config, processed, data)
     prompt = media.decoder_ids(processed)
@@ -55,6 +56,19 @@ def process_input(original: Any, self: Any, model_config: Any, inputs: Any) -> A
             "without enable_chunked_prefill."
         )
     return {**processed, placeholders.FIRST_CHUNK: end}
+
+
+def as_mapping(data: Any) -> Mapping[str, Any]:
+    if not isinstance(data, Mapping):
+        raise UnsupportedError(
+            f'multi_modal_data must be a dict, as in {{"image": image}}, not {type(data).__name__}.'
+        )
+    return data
+
+
+def check_data(model_config: Any, data: Mapping[str, Any]) -> None:
+    for problem in _data_problems(model_config, data):
+        raise UnsupportedError(problem)
 
 
 def _items(value: Any) -> list[Any]:
@@ -111,9 +125,11 @@ def _can_count(known: Placeholders, modality: str, items: list[Any]) -> bool:
 
 
 @contextmanager
-def _naming(data: Mapping[str, Any]) -> Iterator[None]:
+def naming(data: Mapping[str, Any]) -> Iterator[None]:
     try:
         yield
+    except UnsupportedError:
+        raise
     except Exception as error:  # processors assert, and raise whatever their libraries do
         given = ", ".join(
             f"{modality} ({', '.join(map(_describe, _items(value)[:4]))})"

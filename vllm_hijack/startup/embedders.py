@@ -36,7 +36,7 @@ def adopt(model_config: Any, complete: Callable[[Any], None]) -> bool:
     model_config.hf_config = config = copy.deepcopy(model_config.hf_config)
     complete(config)
     model_config.hf_text_config = get_hf_text_config(config)
-    facts.backend = facts.states = facts.cache_counts = facts.own_windows = None
+    facts.backend = facts.states = facts.cache_counts = facts.own_windows = facts.vision = None
     resolve.settle(model_config)
     facts.hf_config = model_config.hf_config
     return True

@@ -156,9 +156,8 @@ def by_route(engine: Any, model: Any) -> Plan | None:
     ranks = engine.parallel_config.tensor_parallel_size
     if model.quantization == "bitsandbytes" and ranks > 1:  # its loader splits by Llama's names
         _refuse(f"With bitsandbytes, {name} can't have", ["tensor_parallel_size"], fix)
-    plan = backend.probe_for(
-        route.hf_class, model, ranks, engine.parallel_config.pipeline_parallel_size
-    )
+    vision, stages = facts_of(model).vision, engine.parallel_config.pipeline_parallel_size
+    plan = vision.plan if vision else backend.probe_for(route.hf_class, model, ranks, stages)
     why = plan.why_not_paged or plan.why_eager
     if why and layer.active_profile().supports(Can.STATIC_SHAPES):
         raise UnsupportedError(

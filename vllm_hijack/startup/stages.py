@@ -58,10 +58,13 @@ def choose_device(original: Any, self: Any, device: str = "auto") -> None:
 def make_model_config(original: Any, self: Any) -> Any:
     """3. Make the model's config, by stages 4 to 7. They are told the engine's arguments."""
     from vllm_hijack.models import windows
+    from vllm_hijack.serving.media.fetching import Rules
 
     folder = self.download_dir if on("registry.download_dir") else None
     with setting(DOWNLOAD_DIR, folder), setting(ARGUMENTS, self):
         config = original(self)
+    if on("serving.media_fetching"):
+        facts_of(config).media_rules = Rules.of(self)
     if on("attention.gpu_windows"):
         facts_of(config).own_windows = windows.need_their_own(config, self)
     return config
@@ -140,11 +143,14 @@ def choose_route(original: Any, self: Any, limit_mm_per_prompt: Any) -> Any:
     """7. Choose the model's task and its class, before vLLM first asks its registry."""
     from vllm_hijack.models import resolve
     from vllm_hijack.models.pooling import choice as pooling
+    from vllm_hijack.startup import vision
 
     facts_of(self).download_dir = DOWNLOAD_DIR.get()
     with exported(_FORK_SAFE):
         if on("pooling.models"):
             pooling.settle(self, ARGUMENTS.get())
+        if on("vision.models"):
+            limit_mm_per_prompt = vision.settle(self, ARGUMENTS.get(), limit_mm_per_prompt)
         if on("registry.choose"):
             resolve.settle(self)
     return original(self, limit_mm_per_prompt)
@@ -156,7 +162,7 @@ def check_engine(original: Any, self: Any) -> None:
     from vllm_hijack.models import resolve, windows
     from vllm_hijack.models.backend.engine import fit
     from vllm_hijack.serving.arrival import Limits
-    from vllm_hijack.startup import pooling, refusals
+    from vllm_hijack.startup import pooling, refusals, vision
 
     if not configs.is_whole(self):
         return original(self)
@@ -177,6 +183,8 @@ def check_engine(original: Any, self: Any) -> None:
     if built_here and on("pooling.models") and configs.embeds(model):
         with exported(_FORK_SAFE):
             pooling.fit(self)
+    if built_here and on("vision.models"):
+        vision.adopt(model)
     for own in built_here if on("registry.configure") else ():
         route = resolve.route_of(own)
         logger.info(

@@ -23,7 +23,7 @@ def adapt(hf_class: type, model_config: Any) -> type:
     facts.backend = facts.backend or probe_for(hf_class, model_config)  # with no engine's config
     from vllm_hijack.models.backend.model import class_for
 
-    return class_for(hf_class, facts.backend, facts.states)
+    return class_for(hf_class, facts.backend, facts.states, facts.vision)
 
 
 def probe_for(hf_class: type, model_config: Any, ranks: int = 1, stages: int = 1) -> Plan:

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import PretrainedConfig
 
 from vllm_hijack.checkpoint import older_view
-from vllm_hijack.checkpoint.rope import state_yarn_factor
+from vllm_hijack.checkpoint.rope import restore_sections, state_yarn_factor
 from vllm_hijack.compat import old_torch
 from vllm_hijack.core.capability import Capability
 from vllm_hijack.layer import active_profile
@@ -44,6 +44,9 @@ def build_empty(hf_class: type, hf_config: Any, attention: str | None) -> Any:
 
     config = _config_for(hf_class, hf_config)
     config._attn_implementation = attention
+    for key, part in vars(config).items():
+        if "vis" in key and isinstance(part, PretrainedConfig):  # a tower has no part in the cache
+            part._attn_implementation = None
     config._experts_implementation = "eager"
     home = "initialization" if older_view.IS_NEEDED else "modeling_utils"
     no_init_weights = pkgutil.resolve_name(f"transformers.{home}:no_init_weights")
@@ -112,6 +115,7 @@ def _config_for(hf_class: Any, hf_config: Any) -> Any:
     if window := getattr(config, "interleaved_sliding_window", None):  # hidden from vLLM only
         config.sliding_window = window
     if not older_view.IS_NEEDED:
+        restore_sections(config)
         state_yarn_factor(config.get_text_config())
     # transformers builds a model within a model in the dtype that its own config names.
     for part in vars(config).values():

@@ -19,6 +19,10 @@ from vllm_hijack.models.backend import mixers, own_cache, packed, stages, swaps,
 from vllm_hijack.models.backend.build import build_empty
 from vllm_hijack.models.backend.names import Names
 from vllm_hijack.models.backend.plan import Plan, pattern_of
+from vllm_hijack.models.vision import blocks
+from vllm_hijack.models.vision.plan import Sights, Vision
+from vllm_hijack.models.vision.processor import Processor
+from vllm_hijack.models.vision.tower import Tower
 from vllm_hijack.runtime.gpu.layers import extended
 from vllm_hijack.runtime.states import KeepsStates
 
@@ -29,12 +33,13 @@ from vllm.model_executor.layers.sampler import Sampler
 from vllm.sequence import IntermediateTensors
 
 
-def class_for(hf_class: type, plan: Plan, states: States | None) -> type:
+def class_for(hf_class: type, plan: Plan, states: States | None, vision: Vision | None) -> type:
     base = PagedModel if plan.paged else OwnCacheModel
     # vLLM takes these for the ends of modules' names, and an adapter's last names from the mapping.
     ends = (own.partition(r"\.")[2] for own in plan.parts.adaptable)
     adaptable = {end: [end.rpartition(".")[2]] for end in sorted(ends) if "." in end}
-    members = {"hf_class": hf_class, "plan": plan, "states": states, "__module__": __name__}
+    members = {"hf_class": hf_class, "plan": plan, "states": states, "vision": vision}
+    members["__module__"] = __name__
     members.update(supported_lora_modules=list(adaptable), packed_modules_mapping=adaptable)
     return type(f"Transformers{hf_class.__name__}", (base,), members)
 
@@ -44,6 +49,7 @@ class TransformersModel(nn.Module):
 
     hf_class: type
     plan: Plan
+    vision: Vision | None = None
     bitsandbytes_stacked_params_mapping: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, config: Any, attention: str, quant_config: Any) -> None:
@@ -66,8 +72,10 @@ class TransformersModel(nn.Module):
         if pipeline:
             stages.cut(model, pipeline, get_pp_group().rank_in_group)
         left_out: tuple[str, ...] = ()
+        vision = self.vision
+        idle = vision.towers if vision and not vision.has_tower(get_pp_group().rank_in_group) else ()
         for name, module in list(model.named_modules()):
-            is_unused = pattern_of(name) in self.plan.parts.unused
+            is_unused = pattern_of(name) in self.plan.parts.unused or name in idle
             if is_unused or (module is head and not get_pp_group().is_last_rank):
                 if not name.startswith(left_out):
                     swaps.replace(model, name, stages.Absent(module))
@@ -114,6 +122,10 @@ class PagedModel(TransformersModel, KeepsStates):
         if self.states:
             self.make_slots(self.states)
             mixers.install(self.hf_model, plan.mixers, self.slots)
+        if vision := self.vision:
+            stage = get_pp_group().rank_in_group
+            self.tower = Tower(self.hf_model, vision, Processor(vision.source), stage)
+            self.loader.on_write = self.tower.forget
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -124,8 +136,8 @@ class PagedModel(TransformersModel, KeepsStates):
     def own_name(self, module: str) -> str:
         """The model's name for an adapter's module, which may have been trained beside a tower."""
         name = self.loader.names.own_name(f"{module}.weight")[0].removesuffix(".weight")
-        is_unused = any(re.match(rf"{own}\.", name) for own in self.plan.parts.unused)
-        return "" if is_unused else name
+        others = (*self.plan.parts.unused, *(self.vision.towers if self.vision else ()))
+        return "" if any(re.match(rf"{own}\.", f"{name}.") for own in others) else name
 
     def forward(
         self,
@@ -134,6 +146,7 @@ class PagedModel(TransformersModel, KeepsStates):
         kv_caches: list[torch.Tensor],
         attn_metadata: Any,
         intermediate_tensors: IntermediateTensors | None = None,
+        sights: Sights | None = None,
         **requests: Any,
     ) -> torch.Tensor | IntermediateTensors:
         layers = zip(self.plan.layers, self.attention, self._caches, self._shapes)
@@ -147,6 +160,10 @@ class PagedModel(TransformersModel, KeepsStates):
                 key, value = (x.repeat_interleave(heads // layer.kv_heads, 1) for x in (key, value))
             q, k, v = (_rows(tensor, size, value.dtype) for tensor in (query, key, value))
             output = attention(q, k, v, kv_caches[cache], attn_metadata)
+            if sights and self.vision and (reach := self.vision.blocks.get(layer.owner)):
+                output = output.view(len(q), -1, size)
+                own = [x.view(len(q), -1, size) for x in (q, k, v)]
+                blocks.redo(output, own, sights, layer, reach, attention, kv_caches[cache])
             return output.view(1, -1, layer.heads, size)[..., : layer.value_size].contiguous()
 
         step = self.states and self.step_of(positions, kv_caches, attn_metadata, **requests)
@@ -154,6 +171,7 @@ class PagedModel(TransformersModel, KeepsStates):
         with (
             setting(mixers.STEP, step) if step else nullcontext(),
             setting(stages.RECEIVED, received) if self.plan.pipeline else nullcontext(),
+            self.tower.showing(sights, positions) if sights else nullcontext(),
         ):
             hidden = packed.hidden_states(self.hf_model, input_ids, positions, attend)
         is_last = not self.plan.pipeline or get_pp_group().is_last_rank

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Callable
 
 import torch
 from torch import Tensor, nn
@@ -76,6 +76,8 @@ class Loader:
         }
         absent = (name for name, own in model.named_modules() if isinstance(own, Absent))
         self._absent = tuple(f"{name}." for name in absent)
+        #: For whatever remembers results of the weights.
+        self.on_write: Callable[[], None] = lambda: None
 
     def is_absent(self, name: str) -> bool:
         """Whether the tensor belongs to a module that this worker never runs."""
@@ -123,6 +125,7 @@ class Loader:
         return owner._parameters.get(leaf, owner._buffers.get(leaf))
 
     def write(self, name: str, tensor: Tensor) -> None:
+        self.on_write()
         owner, leaf = self._place_of(name)
         if isinstance(owner, FusedExperts):
             owner.load(leaf, tensor)

@@ -49,6 +49,23 @@ def _is_portable() -> bool:
     return active_profile().supports(Capability.PORTABLE_RUNTIME)
 
 
+def read_cache(
+    attention: Any, cache: Any, table: list[int], positions: Any, shape: Any
+) -> tuple[Any, Any]:
+    """A sequence's keys and values at these positions. `shape` is that of one token's."""
+    if cache.dim() == 3:  # laid out for vLLM's own paged kernel
+        from vllm.attention.ops.paged_attn import PagedAttention
+
+        keys, values = PagedAttention.split_kv_cache(cache, *shape)
+        parts = keys.permute(0, 3, 1, 2, 4), values.permute(0, 3, 1, 2)
+    else:
+        parts = cache.unbind(1 if backend_of(attention.impl) == "flashinfer" else 0)
+    size = parts[0].shape[1]
+    blocks = positions.new_tensor(table)[positions // size]
+    keys, values = (own[blocks, positions % size].reshape(-1, *shape) for own in parts)
+    return keys, values
+
+
 def on_xformers(stock: type, *args: Any, **kwargs: Any) -> Any:
     """Make a layer of that backend, whose own class refuses a soft cap."""
     call = inspect.signature(stock).bind(*args, **kwargs)

@@ -23,6 +23,8 @@ class Asked:
     variables: dict[str, Any] = field(default_factory=dict)
     #: By the place of an earlier reply, its thought.
     thoughts: dict[int, str] = field(default_factory=dict)
+    #: The request's `mm_processor_kwargs`.
+    processor_settings: dict[str, Any] | None = None
 
 
 #: That of the request which is being handled.

@@ -1,0 +1,1 @@
+"""Images and video, for models on the Transformers backend."""

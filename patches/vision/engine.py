@@ -1,0 +1,68 @@
+"""A model that sees, from a prompt's arrival to each step."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from vllm_hijack import around
+from vllm_hijack.compat.targets import block_manager
+from vllm_hijack.core.facts import facts_of
+from vllm_hijack.models.vision import steps
+from vllm_hijack.startup import stages
+from vllm_hijack_patches.startup import within
+
+_RUNNER, _PREPROCESSOR = "vllm.worker.model_runner", "vllm.inputs.preprocess.InputPreprocessor"
+
+
+@around(
+    "vision.models",
+    "vllm.inputs.registry.InputRegistry.process_input",
+    how="decorate",
+    requires=("registry.choose", "registry.configure", "registry.resolve"),
+    outside=("serving.images", "executor.image_steps", "executor.whole_images"),
+)
+def models(original: Any, self: Any, model_config: Any, inputs: Any) -> Any:
+    """Show images and video to a model that vLLM lacks, by its own processor and vision tower.
+
+    Its language model has the paged cache, chunked prefill, adapters and a prefix cache that tells
+    images apart.
+    """
+    if not (vision := facts_of(model_config).vision):
+        return original(self, model_config, inputs)
+    if not inputs.get("multi_modal_data"):
+        return inputs
+    from vllm_hijack.serving.media import arrival
+
+    return arrival.process(model_config, vision, inputs)
+
+
+within(models, stages.make_model_config, stages.choose_route, stages.check_engine)
+models.also("vllm.sequence.Sequence.__init__")(steps.make_sequence)
+models.also("vllm.sequence.Sequence.hash_of_block")(steps.hash_of_block)
+models.also(block_manager("_allocate_sequence"))(steps.allocate)
+models.also("vllm.core.scheduler.Scheduler._get_num_new_tokens")(steps.chunk)
+models.also(f"{_RUNNER}.ModelInputForGPUBuilder._compute_multi_modal_input")(steps.add_to_step)
+models.also(f"{_RUNNER}.ModelInputForGPUBuilder.build")(steps.build)
+models.also(f"{_RUNNER}.GPUModelRunnerBase.profile_run")(steps.profile_run)
+
+
+@around(
+    "vision.request_settings",
+    f"{_PREPROCESSOR}.preprocess",
+    requires="vision.models",
+    fixed_in="0.6.3",
+)
+def request_settings(original: Any, self: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    """Backport a prompt's own `mm_processor_kwargs`. vLLM drops them without a word."""
+    return _with_settings(self, original(self, inputs, *args, **kwargs), inputs)
+
+
+@request_settings.also(f"{_PREPROCESSOR}.preprocess_async")
+async def request_settings_async(original: Any, self: Any, inputs: Any, *a: Any, **k: Any) -> Any:
+    return _with_settings(self, await original(self, inputs, *a, **k), inputs)
+
+
+def _with_settings(preprocessor: Any, tokenized: Any, given: Any) -> Any:
+    if isinstance(given, dict) and facts_of(preprocessor.model_config).vision:
+        tokenized["mm_processor_kwargs"] = given.get("mm_processor_kwargs")
+    return tokenized

@@ -1,0 +1,1 @@
+"""Images and video on their way from a request to an engine."""
