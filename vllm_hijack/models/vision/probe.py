@@ -5,6 +5,7 @@ Both are stopped at the door, and their arguments compared. The text's probe has
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -140,8 +141,10 @@ def _compare(
     with Tower(model, vision, processor).showing(sights, positions):
         step = partial(packed.hidden_states, model, torch.tensor(ids), positions, torch.empty)
         ours = door.arguments_at(entered, step)
-    for name, value in theirs.items():
-        if name not in _COMPARED_APART and not _same(ours.get(name), value):
+    forwards = {type(module).forward for module in entered.modules()}
+    read = {name for own in forwards for name in inspect.signature(own).parameters}
+    for name, value in theirs.items():  # a tokenizer's results may pass through, and reach nothing
+        if name in read and name not in _COMPARED_APART and not _same(ours.get(name), value):
             raise Blind(f"its language model's {name} can't be put together from single images")
     own, wanted = ours["position_ids"], theirs.get("position_ids")
     wanted = positions[None] if wanted is None else wanted[-len(own) :]  # text's own may come first
