@@ -9,7 +9,7 @@ from pathlib import Path
 from uuid import uuid4
 
 from support import image_text, reference
-from support.engines import Failure, completions, make_async_engine, make_llm, sampling
+from support.engines import Failure, attempt, completions, make_async_engine, make_llm, sampling
 from support.vision import picture
 
 _USUAL = {"max_model_len": 512, "limit_mm_per_prompt": {"image": 3}, "max_num_seqs": 8}
@@ -97,6 +97,36 @@ def save_each(root, cases):
     }
 
 
+def all_of_them():
+    import transformers
+    from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+    return transformers.__version__, dict(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
+
+
+def save_working(root, model_types):
+    """As `save_each`, for those from which transformers itself can generate."""
+
+    def working(model_type):
+        folder = image_text.save(Path(root, model_type), model_type)
+        processor, model = _load(folder)
+        for scene in SCENES[:3]:
+            inputs = _inputs(processor, folder, scene)
+            assert inputs["input_ids"].numel() < 4000, "its images have too many tokens"
+            assert forced(model, inputs, [5, 6]).isfinite().all(), "it gives NaN"
+        return folder
+
+    return {name: _or_failure(working, name) for name in model_types}
+
+
+def sweep_each(folders):
+    def run(folder):
+        chunks = {"enable_chunked_prefill": True, "max_num_batched_tokens": 320}
+        return folder, SCENES[:3], show(seeing_llm(folder, max_model_len=4096, **chunks), SCENES[:3])
+
+    return {name: attempt(run, folder) for name, folder in folders.items()}
+
+
 def faults(cases):
     """For each folder with its scenes and completions: what is wrong, or None."""
     assert "vllm" not in sys.modules
@@ -110,21 +140,32 @@ def _or_failure(function, *args, **kwargs):
         return Failure(type(error).__name__, str(error), traceback.format_exc(), "")
 
 
-def _assert_right(folder, scenes, results, tolerance=reference.TOLERANCE):
+def _load(folder):
     from transformers import AutoModelForImageTextToText, AutoProcessor
 
-    processor = AutoProcessor.from_pretrained(folder)
     model = AutoModelForImageTextToText.from_pretrained(folder, attn_implementation="eager")
+    return AutoProcessor.from_pretrained(folder), model.float()
+
+
+def _inputs(processor, folder, scene):
+    import torch
+
+    data, given = scene.data(), {}
+    if "image" in data:
+        given.update(images=[data["image"]], images_kwargs=dict(scene.settings))
+    if "video" in data:
+        given.update(videos=[data["video"]], videos_kwargs={"do_sample_frames": False})
+    inputs = processor(text=[scene.words(folder)], **given, return_tensors="pt")
+    return inputs.to(torch.float32)  # Llama 4's processor gives 16 bits
+
+
+def _assert_right(folder, scenes, results, tolerance=reference.TOLERANCE):
+    processor, model = _load(folder)
     assert len(results) == len(scenes) > 0
     for scene, result in zip(scenes, results):
-        data, given = scene.data(), {}
-        if "image" in data:
-            given.update(images=[data["image"]], images_kwargs=dict(scene.settings))
-        if "video" in data:
-            given.update(videos=[data["video"]], videos_kwargs={"do_sample_frames": False})
-        inputs = processor(text=[scene.words(folder)], **given, return_tensors="pt")
+        inputs = _inputs(processor, folder, scene)
         assert result.prompt == inputs["input_ids"][0].tolist(), scene
-        table = forced(model.float(), inputs, result.tokens)
+        table = forced(model, inputs, result.tokens)
         assert (error := reference.worst_error(table, result.logprobs)) < tolerance, (scene, error)
 
 
@@ -132,12 +173,12 @@ def forced(model, inputs, tokens):
     """The log-probabilities at each step of `generate`, as it is made to give these tokens."""
     import torch
 
+    model.generation_config.eos_token_id = None
     start = inputs["input_ids"].shape[1]
     steps = model.generate(
         **inputs,
         max_new_tokens=len(tokens),
         do_sample=False,
-        eos_token_id=[],
         prefix_allowed_tokens_fn=lambda _, ids: [tokens[len(ids) - start]],
         output_logits=True,
         return_dict_in_generate=True,

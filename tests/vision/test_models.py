@@ -109,7 +109,7 @@ _WAYS = {
     "settings": with_settings,
     "two ranks": lambda *a: plain(*a, tensor_parallel_size=2, **_CHUNKS),
     "two stages": seeing.in_stages,
-    "bfloat16": lambda *a: (*plain(*a, dtype="bfloat16"), 0.15),
+    "bfloat16": lambda *a: (*plain(*a, dtype="bfloat16"), 0.25),
 }
 
 

@@ -16,7 +16,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest import mock
 
-from vllm_hijack.compat.dependencies import TORCH_FOR_5
+from vllm_hijack.compat.dependencies import TORCH_FOR_5, is_at
 
 _MOVED = ("torch.distributed.tensor", "torch.distributed._tensor")
 _FLEX = "torch.nn.attention.flex_attention"
@@ -32,6 +32,8 @@ def lending(module: ModuleType) -> Iterator[None]:
         # Only this gate opens. All that asks for torch's version gets the real one.
         vars(module)["is_torch_available"] = opened = cache(lambda: True)
         module.BACKENDS_MAPPING["torch"] = opened, *module.BACKENDS_MAPPING["torch"][1:]
+    if module.__name__ == "transformers.integrations.sdpa_attention" and is_at("torch", "<2.5"):
+        vars(module)["use_gqa_in_sdpa"] = lambda *_: False  # so it repeats grouped keys by itself
 
 
 def is_lent() -> bool:

@@ -49,8 +49,8 @@ def settle(model: Any, arguments: Any, limits: Any) -> Any:
             return limits
         if wanted:
             raise UnsupportedError(
-                f"{name} can't take images here, because {why}. To serve it for text only, leave "
-                "out limit_mm_per_prompt."
+                f"{name} can't take images here, because {why}. Leave out limit_mm_per_prompt to "
+                "try it on text alone."
             ) from error
         logger.warning("%s is served for text only, because %s.", model.model, why)
     facts.media_limits = dict(limits or {})

@@ -44,9 +44,9 @@ def build_empty(hf_class: type, hf_config: Any, attention: str | None) -> Any:
 
     config = _config_for(hf_class, hf_config)
     config._attn_implementation = attention
-    for key, part in vars(config).items():
-        if "vis" in key and isinstance(part, PretrainedConfig):  # a tower has no part in the cache
-            part._attn_implementation = None
+    for key, part in vars(config).items() if hasattr(config, "text_config") else ():
+        if key != "text_config" and isinstance(part, PretrainedConfig):
+            part._attn_implementation = None  # a tower has no part in the cache
     config._experts_implementation = "eager"
     home = "initialization" if older_view.IS_NEEDED else "modeling_utils"
     no_init_weights = pkgutil.resolve_name(f"transformers.{home}:no_init_weights")

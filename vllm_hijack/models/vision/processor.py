@@ -49,8 +49,8 @@ class Processor:
         names = [f"{modality}_token", *["boi_token"] * (modality == "image")]
         words = filter(None, (getattr(self.hf, name, None) for name in names))
         ends = (
-            [getattr(config, f"{kind}_{end}_token_id", None) for end in ("start", "end")]
-            for kind in (modality, "vision")
+            [getattr(owner, f"{kind}_{end}_token_id", None) for end in ("start", "end")]
+            for owner, kind in ((config, modality), (config, "vision"), (self.hf, modality))
         )
         frames = [own for own in ends if None not in own]
         for token in dict.fromkeys(self.tokenizer.convert_tokens_to_ids(list(map(str, words)))):
