@@ -6,7 +6,7 @@ from typing import Any
 
 from vllm_hijack import around
 from vllm_hijack.core.facts import facts_of
-from vllm_hijack.serving.chat import parts
+from vllm_hijack.serving.chat.parts import content_of, render
 
 _CHAT = "vllm.entrypoints.chat_utils"
 
@@ -17,16 +17,16 @@ _CHAT = "vllm.entrypoints.chat_utils"
     requires="vision.models",
     outside=("serving.own_templates", "serving.media_fetching"),
 )
-def chat(original: Any, role: str, given: Any, mm_tracker: Any, *args: Any) -> Any:
+def chat(original: Any, role: str, parts: Any, mm_tracker: Any, *args: Any) -> Any:
     """Write a chat's images by the processor's template, each where its message has it.
 
     vLLM has a table of placeholders by model, and puts them all before the text.
     """
     if not (vision := facts_of(mm_tracker._model_config).vision):
-        return original(role, given, mm_tracker, *args)
-    given = list(given)
+        return original(role, parts, mm_tracker, *args)
+    given = list(parts)
     [message] = original(role, given, mm_tracker, *args)
-    return [{**message, "content": parts.content_of(given, vision, message["content"])}]
+    return [{**message, "content": content_of(given, vision, message["content"])}]
 
 
 @chat.also(f"{_CHAT}.BaseMultiModalItemTracker._placeholder_str")
@@ -38,7 +38,7 @@ def placeholder(original: Any, self: Any, modality: str, current_count: int) -> 
     return check_modalities(vision, [modality])
 
 
-chat.also(f"{_CHAT}.apply_hf_chat_template")(parts.render)
+chat.also(f"{_CHAT}.apply_hf_chat_template")(render)
 
 
 @chat.also(f"{_CHAT}.parse_chat_messages_futures")

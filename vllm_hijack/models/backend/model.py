@@ -19,7 +19,7 @@ from vllm_hijack.models.backend import mixers, own_cache, packed, stages, swaps,
 from vllm_hijack.models.backend.build import build_empty
 from vllm_hijack.models.backend.names import Names
 from vllm_hijack.models.backend.plan import Plan, pattern_of
-from vllm_hijack.models.vision import blocks
+from vllm_hijack.models.vision import blocks, tiles
 from vllm_hijack.models.vision.plan import Sights, Vision
 from vllm_hijack.models.vision.processor import Processor
 from vllm_hijack.models.vision.tower import Tower
@@ -126,6 +126,8 @@ class PagedModel(TransformersModel, KeepsStates):
             stage = get_pp_group().rank_in_group
             self.tower = Tower(self.hf_model, vision, Processor(vision.source), stage)
             self.loader.on_write = self.tower.forget
+            for name in vision.towers:
+                tiles.split(self.hf_model.get_submodule(name))
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)

@@ -15,14 +15,13 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from vllm_hijack.compat import old_torch
 from vllm_hijack.core.log import logger
 from vllm_hijack.models.backend import packed
 from vllm_hijack.models.backend.plan import pattern_of
 from vllm_hijack.models.backend.stand_in import StandIn, alike, brief
-from vllm_hijack.models.vision import blocks, cost, door
+from vllm_hijack.models.vision import blocks, cost, door, tiles
 from vllm_hijack.models.vision.plan import Marker, Media, Reach, Seen, Sights, Span, Vision
 from vllm_hijack.models.vision.processor import Processor
 from vllm_hijack.models.vision.prompt import Reader, runs_of
@@ -96,10 +95,8 @@ def _skip_repeats(modules: Mapping[str, nn.Module]) -> None:
             results[kind] = count
         return result
 
-    for name, module in modules.items():
-        parent = modules.get(name.rpartition(".")[0])
-        if isinstance(module, GradientCheckpointingLayer) and isinstance(parent, nn.ModuleList):
-            module.forward = partial(forward, module.forward, type(module))
+    for layer in {own for module in modules.values() for own in tiles.layers_in(module)}:
+        layer.forward = partial(forward, layer.forward, type(layer))
 
 
 def _marker(processor: Processor, model: Any, media: Media) -> Marker:
