@@ -85,7 +85,9 @@ def theirs(case: str) -> None:
         texts = processor.apply_chat_template(chats, add_generation_prompt=True)
         given = {"images": [[image] for image, _ in asked], "images_kwargs": dict(settings)}
         inputs = processor(text=texts, **given, padding=True, return_tensors="pt")
-        ids = model.generate(**inputs, do_sample=False, min_new_tokens=TOKENS, max_new_tokens=TOKENS)
+        ids = model.generate(
+            **inputs, do_sample=False, min_new_tokens=TOKENS, max_new_tokens=TOKENS
+        )
         return processor.batch_decode(ids[:, -TOKENS:], skip_special_tokens=True)
 
     answer([(picture("warm"), "Hi")], CASES["whole"][1])
@@ -113,8 +115,8 @@ def main() -> None:
         (batched, in_turn), wanted = json.loads(said.splitlines()[-1])
         same = sum(a.strip() == b.strip() for a, b in zip(answers, wanted))
         print(
-            f"{case}: {us:.1f} s, against {batched:.1f} s in a batch ({batched / us:.2f} times) and "
-            f"{in_turn:.1f} s in turn ({in_turn / us:.2f} times); {same} of {COUNT} answers alike",
+            f"{case}: {us:.1f} s, against {batched:.1f} s in a batch ({batched / us:.2f} times) "
+            f"and {in_turn:.1f} s in turn ({in_turn / us:.2f} times); {same} answers alike",
             flush=True,
         )
 

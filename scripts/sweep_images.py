@@ -65,7 +65,9 @@ def main(release: str, *chosen: str) -> int:
     version, classes = judge(seeing.all_of_them)
     names, rows = list(chosen or classes), {}
     with ThreadPoolExecutor(2) as pool:
-        for part in pool.map(partial(sweep, judge, engine), filter(None, (names[::2], names[1::2]))):
+        for part in pool.map(
+            partial(sweep, judge, engine), filter(None, (names[::2], names[1::2]))
+        ):
             rows.update({n: {"model_type": n, "architecture": classes[n], **part[n]} for n in part})
     for name, own in sorted(rows.items()):
         print(f"{name:26} {own['outcome']:9} {own['why'] or ''}")

@@ -8,6 +8,7 @@ from typing import Any
 from vllm_hijack import around
 from vllm_hijack.checkpoint import setting
 from vllm_hijack.compat.configs import switch
+from vllm_hijack.core.errors import UnsupportedError
 from vllm_hijack.core.facts import facts_of
 from vllm_hijack.runtime import placeholders
 from vllm_hijack.serving import images
@@ -76,11 +77,24 @@ def pictures(original: Any, b: bytes) -> Any:
     return decode(b)
 
 
+@pictures.also(f"{_MEDIA}._load_image_from_data_url")
+def data_url(original: Any, image_url: str) -> Any:
+    try:
+        return original(image_url)
+    except UnsupportedError:
+        raise
+    except ValueError as error:
+        raise UnsupportedError(
+            f"An image's data URL can't be read: {error}. Write it as data:image/png;base64, and "
+            "then the whole file in base64."
+        ) from error
+
+
 @around(
     "serving.media_fetching",
     f"{_CHAT}.parse_chat_messages",
     requires=("serving.pictures", "config.later_arguments"),
-    outside="serving.image_decoding",
+    outside=("serving.image_decoding", "serving.aside"),
 )
 def media_fetching(original: Any, messages: Any, model_config: Any, tokenizer: Any) -> Any:
     """Backport `--allowed-media-domains` and `--allowed-local-media-path`, and limit a fetch.

@@ -15,7 +15,7 @@ _CHAT = "vllm.entrypoints.chat_utils"
     "vision.chat",
     f"{_CHAT}._parse_chat_message_content_parts",
     requires="vision.models",
-    outside=("serving.own_templates", "serving.media_fetching"),
+    outside=("serving.chat_variables", "serving.media_fetching"),
 )
 def chat(original: Any, role: str, parts: Any, mm_tracker: Any, *args: Any) -> Any:
     """Write a chat's images by the processor's template, each where its message has it.

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from contextvars import ContextVar
 from typing import Any
 
 from vllm_hijack import around
+from vllm_hijack.checkpoint import setting
 from vllm_hijack.compat.targets import block_manager
 from vllm_hijack.core.facts import facts_of
 from vllm_hijack.models.vision import steps
@@ -12,6 +14,8 @@ from vllm_hijack.startup import stages
 from vllm_hijack_patches.startup import within
 
 _RUNNER, _PREPROCESSOR = "vllm.worker.model_runner", "vllm.inputs.preprocess.InputPreprocessor"
+#: The `mm_processor_kwargs` of the `LLM.chat` that is running.
+_OF_CHAT: ContextVar[Any] = ContextVar("of_chat", default=None)
 
 
 @around(
@@ -19,7 +23,14 @@ _RUNNER, _PREPROCESSOR = "vllm.worker.model_runner", "vllm.inputs.preprocess.Inp
     "vllm.inputs.registry.InputRegistry.process_input",
     how="decorate",
     requires=("registry.choose", "registry.configure", "registry.resolve"),
-    outside=("serving.images", "executor.image_steps", "executor.whole_images"),
+    outside=(
+        "serving.images",
+        "executor.image_steps",
+        "executor.whole_images",
+        "executor.long_prompts",
+        "executor.lora_prefixes",
+        "executor.profile_positions",
+    ),
 )
 def models(original: Any, self: Any, model_config: Any, inputs: Any) -> Any:
     """Show images and video to a model that vLLM lacks, by its own processor and vision tower.
@@ -50,6 +61,7 @@ models.also(f"{_RUNNER}.GPUModelRunnerBase.profile_run")(steps.profile_run)
     "vision.request_settings",
     f"{_PREPROCESSOR}.preprocess",
     requires="vision.models",
+    outside=("serving.chat_variables", "serving.truncate_prompt"),
     fixed_in="0.6.3",
 )
 def request_settings(original: Any, self: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -62,7 +74,14 @@ async def request_settings_async(original: Any, self: Any, inputs: Any, *a: Any,
     return _with_settings(self, await original(self, inputs, *a, **k), inputs)
 
 
+@request_settings.also("vllm.entrypoints.llm.LLM.chat")
+def chat_settings(original: Any, self: Any, messages: Any, *args: Any, **kwargs: Any) -> Any:
+    sees = facts_of(self.llm_engine.model_config).vision
+    with setting(_OF_CHAT, sees and kwargs.pop("mm_processor_kwargs", None)):
+        return original(self, messages, *args, **kwargs)
+
+
 def _with_settings(preprocessor: Any, tokenized: Any, given: Any) -> Any:
     if isinstance(given, dict) and facts_of(preprocessor.model_config).vision:
-        tokenized["mm_processor_kwargs"] = given.get("mm_processor_kwargs")
+        tokenized["mm_processor_kwargs"] = given.get("mm_processor_kwargs", _OF_CHAT.get())
     return tokenized

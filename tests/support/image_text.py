@@ -164,8 +164,7 @@ def _processor(folder, config_class, own):
     for name in takes.keys() & {"feature_extractor", "audio_processor"}:
         parts[name] = transformers.FEATURE_EXTRACTOR_MAPPING[config_class]()
     parts.update({name: parts["tokenizer"] for name in takes if name.endswith("_tokenizer")})
-    if "audio_tokenizer" in parts:
-        del parts["audio_tokenizer"]
+    parts.pop("audio_tokenizer", None)
     return kind(**parts, **own.get("processor", {}))
 
 
@@ -230,7 +229,7 @@ def _config(kind, processor, own):
         text.update({"partial_rotary_factor": 1.0} if "glm" in kind.model_type else {})
         rope = {"rope_type": "default", "mrope_section": [3, 3, 2]}
         if transformers.__version__ < "5":
-            text["rope_scaling"] = rope
+            text["rope_scaling"] = text.get("rope_scaling") or rope
         else:
             text["rope_parameters"] = {**rope, "rope_theta": 500.0, "partial_rotary_factor": 1.0}
     if "vision_config" in small:

@@ -122,7 +122,11 @@ def save_working(root, model_types):
 def sweep_each(folders):
     def run(folder):
         chunks = {"enable_chunked_prefill": True, "max_num_batched_tokens": 320}
-        return folder, SCENES[:3], show(seeing_llm(folder, max_model_len=4096, **chunks), SCENES[:3])
+        return (
+            folder,
+            SCENES[:3],
+            show(seeing_llm(folder, max_model_len=4096, **chunks), SCENES[:3]),
+        )
 
     return {name: attempt(run, folder) for name, folder in folders.items()}
 

@@ -3,11 +3,13 @@
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
-from support import native, newest, seeing
+from support import media, native, newest, seeing
 from support.adapters import requests_for, write_adapter
 from support.engines import Failure, attempt, completions, outcome, refusal, sampling
 from support.installs import judges_python
@@ -15,6 +17,7 @@ from support.process import fresh
 from support.seeing import SCENES, A, C, Scene, scenes_for, seeing_llm, show
 from support.skipping import assert_needed, with_and_without
 from support.vision import picture
+from vllm_hijack.core.facts import facts_of
 
 TYPES = ("qwen2_5_vl", "qwen3_vl", "gemma3", "mistral3", "internvl", "idefics3")
 _CHUNKS = {"enable_chunked_prefill": True, "max_num_batched_tokens": 32}
@@ -82,7 +85,9 @@ def updated(folder, scenes):
     """Rows that the old tower made must not outlive it."""
     from safetensors.torch import load_file
 
-    other = native.variant(f"{folder}-new", folder, lambda own: {k: v * 1.1 for k, v in own.items()})
+    other = native.variant(
+        f"{folder}-new", folder, lambda own: {k: v * 1.1 for k, v in own.items()}
+    )
     llm = seeing_llm(folder, enable_prefix_caching=True)
     show(llm, scenes)
     model = llm.llm_engine.model_executor.driver_worker.model_runner.model
@@ -165,6 +170,22 @@ def ask(llm, prompt, **options):
     return completions(llm.generate(prompt, sampling(), use_tqdm=False, **options))[0]
 
 
+def room_for_the_tower(llm):
+    """The cache's blocks in some room, with the tower's bytes and without."""
+    worker = llm.llm_engine.model_executor.driver_worker
+    facts, room = facts_of(worker.model_config), 200 * worker.get_cache_block_size_bytes()
+
+    def blocks(free, vision):
+        with (
+            mock.patch("vllm_hijack.runtime.worker._room", return_value=free),
+            mock.patch.object(facts, "vision", vision),
+        ):
+            return worker.determine_num_available_blocks()[0]
+
+    ample = room + facts.vision.cost.nbytes
+    return blocks(ample, facts.vision), blocks(room, None), blocks(ample, None)
+
+
 def odd_requests(made):
     import numpy as np
     import torch
@@ -203,7 +224,7 @@ def odd_requests(made):
     found.update({name: attempt(ask, llm, prompt) for name, prompt in cases.items()})
     found["tower's adapter"] = attempt(ask, llm, usual, lora_request=tower)
     found["tower's adapter, text"] = attempt(ask, llm, "Hi", lora_request=tower)
-    found["afterwards"] = ask(llm, usual)
+    found["afterwards"], found["room"] = ask(llm, usual), attempt(room_for_the_tower, llm)
     del llm
 
     def text_then_image(folder, **arguments):
@@ -233,8 +254,12 @@ def sees(folder):
 
 
 def takes_settings(folder):
-    usual, smaller = show(seeing_llm(folder), [Scene(_SMALLER.text, [C]), _SMALLER])
-    assert len(usual.prompt) > len(smaller.prompt)
+    llm = seeing_llm(folder)
+    usual, smaller = show(llm, [Scene(_SMALLER.text, [C]), _SMALLER])
+    assert (saving := len(usual.prompt) - len(smaller.prompt)) > 0
+    chat = partial(llm.chat, media.asking(media.data_url(media.saved(picture(*C)))), sampling())
+    [usual], [smaller] = chat(), chat(mm_processor_kwargs=_SMALLER.settings)
+    assert len(usual.prompt_token_ids) - len(smaller.prompt_token_ids) == saving
 
 
 _CHECKS = {"vision.models": sees, "vision.request_settings": takes_settings}
@@ -260,6 +285,11 @@ def test_each_form_of_a_prompt_gives_the_same(odd, form, like):
 
 def test_ids_that_no_text_gives_are_kept(odd):
     assert outcome(odd[0]["sampled ids"]).prompt[2:] == odd[0]["usual"].prompt
+
+
+def test_the_cache_leaves_the_towers_memory_free(odd):
+    beside_the_tower, in_what_is_left, in_all = outcome(odd[0]["room"])
+    assert beside_the_tower == in_what_is_left < in_all
 
 
 def test_an_adapter_that_changes_the_tower_still_serves_text(odd):

@@ -157,9 +157,11 @@ def _fit_to_route(model_config: Any) -> None:
         return
     if choice.kind == "vllm":
         return
-    if choice.holds_hf_model and choice.architecture in dir(transformers) and not choice.is_remote:
-        if (own := own_config(config, choice.architecture)) is not config:
-            model_config.hf_config, model_config.hf_text_config = own, own.get_text_config()
+    theirs = (
+        choice.holds_hf_model and not choice.is_remote and choice.architecture in dir(transformers)
+    )
+    if theirs and (own := own_config(config, choice.architecture)) is not config:
+        model_config.hf_config, model_config.hf_text_config = own, own.get_text_config()
     if choice.holds_hf_model or choice.is_dense:
         rope.drop_sections(model_config.hf_config)
     names = [choice.architecture]

@@ -114,7 +114,9 @@ def _probed(model: Any, name: str, arguments: Any) -> Vision:
     ranks, stages = arguments.tensor_parallel_size, arguments.pipeline_parallel_size
     plan = make_plan(hf_class, config, Engine(model.max_model_len, ranks, stages, quantised))
     if not plan.paged:
-        raise UnsupportedError(f"its language model can't use the paged cache: {plan.why_not_paged}")
+        raise UnsupportedError(
+            f"its language model can't use the paged cache: {plan.why_not_paged}"
+        )
     source = {
         "pretrained_model_name_or_path": beside.source_of(model),
         "revision": model.revision,

@@ -73,7 +73,9 @@ class TransformersModel(nn.Module):
             stages.cut(model, pipeline, get_pp_group().rank_in_group)
         left_out: tuple[str, ...] = ()
         vision = self.vision
-        idle = vision.towers if vision and not vision.has_tower(get_pp_group().rank_in_group) else ()
+        idle = (
+            vision.towers if vision and not vision.has_tower(get_pp_group().rank_in_group) else ()
+        )
         for name, module in list(model.named_modules()):
             is_unused = pattern_of(name) in self.plan.parts.unused or name in idle
             if is_unused or (module is head and not get_pp_group().is_last_rank):

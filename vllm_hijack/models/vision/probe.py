@@ -49,7 +49,9 @@ def probe(model: Any, vision: Vision, model_config: Any) -> Vision:
         module.register_forward_pre_hook(lambda *_, name=name: called.add(name))
     _skip_repeats(outer)
     with StandIn(model):
-        images = [Media("image", Image.fromarray(_noise(*own)), settings["image"]) for own in _SIZES]
+        images = [
+            Media("image", Image.fromarray(_noise(*own)), settings["image"]) for own in _SIZES
+        ]
         vision = vision._replace(markers={"image": _marker(processor, model, images[0])})
         with cost.Peak() as peak:
             rows = Tower(model, vision, processor).look(images[0])
@@ -59,7 +61,9 @@ def probe(model: Any, vision: Vision, model_config: Any) -> Vision:
             video = Media("video", _noise(_FRAMES, *_SIZES[1]), settings["video"])
             vision = _with_video(model, vision, processor, [images[1], video])
     reached = {name for name in outer if any(f"{own}.".startswith(f"{name}.") for own in called)}
-    towers = tuple(name for name in outer if name in reached and name.rpartition(".")[0] not in outer)
+    towers = tuple(
+        name for name in outer if name in reached and name.rpartition(".")[0] not in outer
+    )
     template = processor.hf.chat_template
     return _keeping(model, vision._replace(towers=towers))._replace(
         cost=cost.of(vision, processor, settings["image"], peak.most, rows, model_config),
@@ -195,7 +199,7 @@ def _reach_of(mask: Any, runs: list[tuple[int, int]], length: int) -> Reach | No
 
 
 def _keeping(model: Any, vision: Vision) -> Vision:
-    """Text alone would leave the towers out. They stay as transformers builds them, on each rank."""
+    """Text alone would leave the towers out. They stay whole, as transformers builds them."""
     own = {
         pattern_of(name)
         for tower in vision.towers

@@ -33,7 +33,9 @@ class Rules(NamedTuple):
                     "in images.example.com, with no scheme, port, path or wildcard."
                 )
         if given and not words:
-            raise UnsupportedError("allowed_media_domains names no host. Name one, or leave it out.")
+            raise UnsupportedError(
+                "allowed_media_domains names no host. Name one, or leave it out."
+            )
         folder = str(getattr(arguments, "allowed_local_media_path", None) or "")
         return cls(folder, frozenset(map(_as_compared, words)))
 
