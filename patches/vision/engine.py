@@ -8,6 +8,7 @@ from typing import Any
 from vllm_hijack import around
 from vllm_hijack.checkpoint import setting
 from vllm_hijack.compat.targets import block_manager
+from vllm_hijack.core.errors import UnsupportedError
 from vllm_hijack.core.facts import facts_of
 from vllm_hijack.models.vision import steps
 from vllm_hijack.startup import stages
@@ -48,6 +49,15 @@ def models(original: Any, self: Any, model_config: Any, inputs: Any) -> Any:
 
 
 within(models, stages.make_model_config, stages.choose_route, stages.check_engine)
+
+
+@models.also({"0.6.4": f"{_PREPROCESSOR}._can_process_multimodal"})
+def why_not(original: Any, self: Any) -> bool:
+    if (why := facts_of(self.model_config).why_blind) and not self.model_config.is_multimodal_model:
+        raise UnsupportedError(f"This model is served for text only, because {why}.")
+    return original(self)
+
+
 models.also("vllm.sequence.Sequence.__init__")(steps.make_sequence)
 models.also("vllm.sequence.Sequence.hash_of_block")(steps.hash_of_block)
 models.also(block_manager("_allocate_sequence"))(steps.allocate)

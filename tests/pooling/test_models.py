@@ -183,7 +183,7 @@ def misuse(folders):
             "Hi", pooling_params=PoolingParams(dimensions=65)
         ),
         "long ids": lambda: embedder.embed([{"prompt_token_ids": [5] * n} for n in (3, 51)]),
-        "stray id": lambda: embedder.embed({"prompt_token_ids": [300]}),
+        "stray id": lambda: embedder.embed({"prompt_token_ids": [-3]}),
         "uneven pairs": lambda: embedder.score(["a", "b"], ["c", "d", "e"]),
         "no room": lambda: embedder.embed("Hello", truncate_prompt_tokens=1),
         "embed": lambda: labels.embed("Hi"),
@@ -202,7 +202,7 @@ MISUSE = {
     "reward": "can't reward",
     "too many dimensions": "dimensions must be from 1 to 64, not 65",
     "long ids": "has 51 tokens, and this model takes 50",
-    "stray id": "holds the token id 300",
+    "stray id": "holds the token id -3",
     "uneven pairs": "2 texts can't be paired with 3",
     "no room": "no room for the model's special tokens",
     "embed": "can't embed. Use classify",

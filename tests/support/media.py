@@ -73,9 +73,8 @@ class _Handler(BaseHTTPRequestHandler):
                     self.server.released.wait(0.2)
             elif kind == "held":
                 self.server.released.wait(60)
-            for _ in range(1 << 10 if kind == "large" else 0):
-                self.wfile.write(bytes(1 << 12))
             self.wfile.write(self.server.image[100 * (kind == "slow") :])
+            self.wfile.write(bytes(4 << 20 if kind == "large" else 0))
 
     def log_message(self, *args):
         pass

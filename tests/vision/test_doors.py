@@ -1,10 +1,12 @@
 """Images in chats: through the server and `LLM.chat`, from data, files and a host of our own."""
 
 import io
+import os
 import runpy
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 from urllib.parse import quote
 
 import numpy as np
@@ -183,8 +185,9 @@ def is_upright(_, llava):
 
 
 def keeps_to_the_rules(folder, _):
-    llm = seeing.seeing_llm(folder, allowed_media_domains=["127.0.0.1"])
-    with media.host(FILE) as host:
+    with media.host(FILE) as host, mock.patch.dict(os.environ, _LIMITS):
+        assert "1 MiB" in refusal(attempt(chat, seeing.seeing_llm(folder), f"{host.url}/large"))
+        llm = seeing.seeing_llm(folder, allowed_media_domains=["127.0.0.1"])
         assert chat(llm, f"{host.url}/cat")
         other = quote(host.url.replace("127.0.0.1", "localhost") + "/cat", safe="")
         assert "is not among" in refusal(attempt(chat, llm, f"{host.url}/to/{other}"))

@@ -35,6 +35,7 @@ _OLDER = [
     *(f"qwen3_vl: {way}" for way in ("swapped", "two ranks", "two stages", "updated")),
     "gemma3: in parts, v2",
     "qwen2_5_vl: settings",
+    "resaved qwen2_vl: plain",
     "idefics3: bfloat16",
 ]
 _NEWER = [*(f"{name}: in parts" for name in (*TYPES, "qwen3_5")), "qwen3_5: preempted"]
@@ -134,6 +135,10 @@ def judged(results, python):
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
     cases = {name: (name, {}) for name in (*TYPES, "qwen2_vl")}
+    cases["resaved qwen2_vl"] = cases[
+        "qwen2_vl"
+    ]  # with `size` alone, which vLLM's class can't take
+    cases["qwen2_vl"] = "qwen2_vl", {"image": {"min_pixels": 56 * 56, "max_pixels": 128 * 128}}
     return seeing.save_each(tmp_path_factory.mktemp("older"), cases)
 
 
@@ -323,7 +328,10 @@ def test_what_it_cannot_see_is_refused_by_name(odd, case, words):
 
 @pytest.mark.parametrize(
     ("patch", "symptom"),
-    {"vision.models": "served for text only", "vision.request_settings": "len.usual"}.items(),
+    {
+        "vision.models": "for text only|not support multi-modal",
+        "vision.request_settings": "len.usual",
+    }.items(),
 )
 def test_the_patch_is_needed(odd, patch, symptom):
     assert_needed(odd[1][patch], symptom)

@@ -27,3 +27,13 @@ def find(model: Any, name: str) -> str | None:
 
 def optional(model: Any, name: str) -> dict[str, Any]:
     return read_json(file) if (file := find(model, name)) else {}
+
+
+def tensor_names(model: Any) -> list[str]:
+    """As far as they are known before the weights are downloaded."""
+    from vllm_hijack.checkpoint import files
+
+    single = os.path.join(source_of(model), "model.safetensors")
+    if os.path.isfile(single):
+        return [name for name, _, _ in files.entries(single, safe=True)]
+    return list(optional(model, "model.safetensors.index.json").get("weight_map", ()))

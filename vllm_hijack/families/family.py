@@ -44,8 +44,9 @@ class Family:
     scaled_context: bool = False
     #: vLLM's class has CUDA kernels only, and transformers' has PyTorch code.
     state_space: bool = False
-    #: vLLM's class can't take today's checkpoints with images, and the backend can.
-    sees_on_backend: bool = False
+    #: From the image processor's settings: whether vLLM's class fails on images with them, beside
+    #: a transformers that is new enough for the backend.
+    blinded_by: Callable[[dict[str, Any]], bool] | None = None
     #: Whether a layer has the sliding window, where the config has no `layer_types`.
     slides: Callable[[Any, int], bool] | None = None
     #: Seeing its window, vLLM would cut the context to that size.

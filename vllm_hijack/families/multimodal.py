@@ -31,6 +31,7 @@ FAMILIES = (
             rf"^vision_tower\.(?={_CLIP_PARTS})": "vision_tower.vision_model.",
         },
     ),
+    Family("idefics3", blinded_by=bool),  # it reads attributes that the processor has since lost
     Family("minicpmv qwen", unstored=r"\.pos_embed$"),
     Family("mllama", embedding_rows=lambda config: config.text_config.vocab_size + 8),
     Family(
@@ -41,6 +42,7 @@ FAMILIES = (
         flat=True,
         convert=_ties_as_its_text_does,
         normalise=_qwen2_vl,
+        blinded_by=lambda images: "size" in images and not images.get("min_pixels"),
         slides=past_the_full_layers,
         older_names={r"^model\.language_model\.": "model.", r"^model\.visual\.": "visual."},
     ),

@@ -65,6 +65,11 @@ def make_model_config(original: Any, self: Any) -> Any:
         config = original(self)
     if on("serving.media_fetching"):
         facts_of(config).media_rules = Rules.of(self)
+    elif getattr(self, "allowed_media_domains", None):
+        raise UnsupportedError(
+            "allowed_media_domains needs the patch serving.media_fetching. `vllm-hijack plan` "
+            "says why it was left out."
+        )
     if on("attention.gpu_windows"):
         facts_of(config).own_windows = windows.need_their_own(config, self)
     return config

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import os
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -22,6 +21,8 @@ from vllm_hijack.models.vision.plan import Vision
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _RULED_OUT = ("speculative_model", "enable_prompt_adapter", "cpu_offload_gb")
+# The others quantise every layer, or hold the tensors of whichever class they were saved from.
+_FORMATS = ("auto", "safetensors", "pt", "npcache", "dummy")
 
 
 def settle(model: Any, arguments: Any, limits: Any) -> Any:
@@ -52,7 +53,8 @@ def settle(model: Any, arguments: Any, limits: Any) -> Any:
                 f"{name} can't take images here, because {why}. Leave out limit_mm_per_prompt to "
                 "try it on text alone."
             ) from error
-        logger.warning("%s is served for text only, because %s.", model.model, why)
+        say = logger.info if limits else logger.warning
+        say("%s is served for text only, because %s.", model.model, why)
     facts.media_limits = dict(limits or {})
     return None
 
@@ -75,9 +77,15 @@ def adopt(model: Any) -> None:
 
 def _falls_short(model: Any, arguments: Any) -> bool:
     """Whether vLLM's own class for the model can't do what this engine needs."""
-    if families.by_type(model.hf_config.model_type).sees_on_backend:
+    blinded = families.by_type(model.hf_config.model_type).blinded_by
+    if blinded and is_at("transformers", f">={backend.NEEDS}") and blinded(_image_settings(model)):
         return True
     return bool(arguments and arguments.enable_lora) and not registry.takes_adapters(model)
+
+
+def _image_settings(model: Any) -> dict[str, Any]:
+    older, newer = (beside.optional(model, name) for name in _PROCESSOR_FILES)
+    return newer.get("image_processor") or older
 
 
 def _obstacles(model: Any, arguments: Any) -> Iterator[str]:
@@ -94,7 +102,8 @@ def _obstacles(model: Any, arguments: Any) -> Iterator[str]:
         yield f"the profile {profile.name} runs only text"
     asked = [name for name in _RULED_OUT if getattr(arguments, name)]
     asked += ["num_scheduler_steps"] * (arguments.num_scheduler_steps > 1)
-    asked += ["bitsandbytes"] * (arguments.load_format == "bitsandbytes")
+    form = getattr(arguments.load_format, "value", arguments.load_format)
+    asked += [f"load_format={form}"] * (form not in _FORMATS)
     asked += ["VLLM_USE_V1"] * bool(configs.switch("VLLM_USE_V1"))
     if asked:
         yield f"the engine has {' and '.join(asked)}"
@@ -135,19 +144,9 @@ def _probed(model: Any, name: str, arguments: Any) -> Vision:
             raise UnsupportedError(f"its code fails on a test image ({brief(error)})") from error
     if vision.blocks and arguments.kv_cache_dtype != "auto":
         raise UnsupportedError("its images' tokens see each other, which kv_cache_dtype rules out")
-    if not str(arguments.load_format).startswith("dummy"):
-        _check_tensors(_tensor_names(model), names, vision.towers)
+    if arguments.load_format != "dummy":
+        _check_tensors(beside.tensor_names(model), names, vision.towers)
     return vision
-
-
-def _tensor_names(model: Any) -> list[str]:
-    """As far as they are known before the weights are downloaded."""
-    from vllm_hijack.checkpoint import files
-
-    single = os.path.join(beside.source_of(model), "model.safetensors")
-    if os.path.isfile(single):
-        return [name for name, _, _ in files.entries(single, safe=True)]
-    return list(beside.optional(model, "model.safetensors.index.json").get("weight_map", ()))
 
 
 def _check_tensors(saved: list[str], names: Any, towers: tuple[str, ...]) -> None:

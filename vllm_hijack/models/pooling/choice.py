@@ -207,5 +207,7 @@ def _vllms_class(model: Any, names: list[str]) -> str | None:
         return None
     if _is_encoder(config) and layer.active_profile().supports(Capability.PORTABLE_RUNTIME):
         return None
+    if name == "Qwen2Model":  # vLLM's class takes only the tensors' names of the causal LM
+        return name if any(own.startswith("model.") for own in beside.tensor_names(model)) else None
     # Saved from its base model, a causal LM has other tensors than vLLM's class takes.
     return None if name and name.endswith("CausalLM") and _is_saved_to_pool(model) else name
