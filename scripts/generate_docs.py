@@ -103,7 +103,30 @@ def _models() -> str:
         "other name takes the route of its `model_type`. [Models](models.md) explains the routes,\n"
         "and the files in `docs/data` have the reason for each refusal."
     )
-    return _page("Model table", introduction, _table(table))
+    return _page("Model table", introduction, _table(table), *_models_that_see())
+
+
+def _models_that_see() -> list[str]:
+    older, newer = (
+        {row["architecture"]: row["outcome"] for row in json.loads(file.read_text())["models"]}
+        for file in (DOCS / "data/images.json", DOCS / "data/images5.json")
+    )
+    words = {"matches": "Tiny random weights", "refused": "Images are refused"}
+    ran = {name for own in (older, newer) for name in own if own[name] in words}
+    table = [
+        ["Architecture", "With transformers 4.57", "With transformers 5.27"],
+        *(
+            [f"`{name}`", *(words.get(own.get(name, ""), "Not run") for own in (older, newer))]
+            for name in sorted(ran, key=str.lower)
+        ),
+    ]
+    introduction = (
+        "Each was [shown images](images.md) on the Transformers backend, even where vLLM has a class\n"
+        f"for it. For {len({*older, *newer} - ran)} more of transformers' image-text classes, the "
+        "sweep makes no checkpoint\nthat transformers itself can run. Only the probe at start-up "
+        "checks those."
+    )
+    return ["## Models that take images", introduction, _table(table)]
 
 
 def _swept(file: str) -> dict[str, str]:
