@@ -27,10 +27,10 @@ _OF_CHAT: ContextVar[Any] = ContextVar("of_chat", default=None)
     outside=(
         "serving.images",
         "executor.image_steps",
-        "executor.whole_images",
-        "executor.long_prompts",
         "executor.lora_prefixes",
         "executor.profile_positions",
+        "executor.triton_gpt_oss",
+        "config.own_parts",
     ),
 )
 def models(original: Any, self: Any, model_config: Any, inputs: Any) -> Any:
@@ -61,9 +61,8 @@ def why_not(original: Any, self: Any) -> bool:
 models.also("vllm.sequence.Sequence.__init__")(steps.make_sequence)
 models.also("vllm.sequence.Sequence.hash_of_block")(steps.hash_of_block)
 models.also(block_manager("_allocate_sequence"))(steps.allocate)
-models.also("vllm.core.scheduler.Scheduler._get_num_new_tokens")(steps.chunk)
-models.also(f"{_RUNNER}.ModelInputForGPUBuilder._compute_multi_modal_input")(steps.add_to_step)
-models.also(f"{_RUNNER}.ModelInputForGPUBuilder.build")(steps.build)
+models.also("vllm.engine.llm_engine.LLMEngine.__init__")(steps.make_engine)
+models.also(f"{_RUNNER}.GPUModelRunnerBase.load_model")(steps.load_model)
 models.also(f"{_RUNNER}.GPUModelRunnerBase.profile_run")(steps.profile_run)
 
 

@@ -117,6 +117,14 @@ def lacks_bfloat16(profile: Profile) -> bool:
     return current_platform.is_cuda() and not current_platform.has_device_capability(80)
 
 
+def has_gpu_runner(profile: Profile) -> bool:
+    """Whether steps are built by vLLM's runner for GPUs. Its other builds have their own."""
+    from vllm.platforms import current_platform
+
+    on_gpu = current_platform.is_cuda() or current_platform.is_rocm()
+    return on_gpu or profile.supports(Capability.PORTABLE_RUNTIME)
+
+
 def name_rope_kinds(config: Any) -> None:
     """From 0.6.3, vLLM reads only `rope_type`, and knows some kinds by other names."""
     from vllm.transformers_utils import config as reader

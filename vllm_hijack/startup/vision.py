@@ -98,8 +98,9 @@ def _obstacles(model: Any, arguments: Any) -> Iterator[str]:
         yield f"it has no {_PROCESSOR_FILES[0]}"
     if not is_at("transformers", f">={backend.NEEDS}"):
         yield f"that needs transformers {backend.NEEDS} or later"
-    if any(map(profile.supports, (Capability.STATIC_SHAPES, Capability.NEURON_EXECUTOR))):
-        yield f"the profile {profile.name} runs only text"
+    in_graphs = any(map(profile.supports, (Capability.STATIC_SHAPES, Capability.NEURON_EXECUTOR)))
+    if in_graphs or not configs.has_gpu_runner(profile):
+        yield f"the profile {profile.name} runs only text on this device"
     asked = [name for name in _RULED_OUT if getattr(arguments, name)]
     asked += ["num_scheduler_steps"] * (arguments.num_scheduler_steps > 1)
     form = getattr(arguments.load_format, "value", arguments.load_format)

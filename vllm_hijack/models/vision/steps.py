@@ -1,15 +1,18 @@
-"""Carry what a prompt shows through vLLM's scheduler, its prefix cache and its steps."""
+"""Carry what a prompt shows through vLLM's scheduler, its prefix cache and its steps.
+
+What runs at every step is put on one engine's own objects, so that other engines pay nothing.
+"""
 
 from __future__ import annotations
 
+import weakref
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from vllm_hijack.compat import media
 from vllm_hijack.core.facts import facts_of
 from vllm_hijack.models.vision.plan import SEEN, Seen, Sights, Span
-
-_SPANS = "hijack_spans"
 
 
 def _seen_by(sequence: Any) -> Seen | None:
@@ -24,11 +27,17 @@ def make_sequence(self: Any, *args: Any, original: Any, **kwargs: Any) -> None:
         self.data.mrope_position_delta = seen.shift
 
 
-def chunk(
-    self: Any, seq_group: Any, status: Any, enable_chunking: bool, budget: Any, *, original: Any
-) -> int:
+def make_engine(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
+    vision = facts_of(self.model_config).vision
+    for scheduler in self.scheduler if vision and vision.blocks else ():
+        scheduler._get_num_new_tokens = partial(_chunk, weakref.proxy(scheduler))
+
+
+def _chunk(scheduler: Any, seq_group: Any, status: Any, enable_chunking: bool, budget: Any) -> int:
     """End a chunk before an image whose tokens see each other, if it can't hold them all."""
-    count = original(self, seq_group, status, enable_chunking, budget)
+    usual = scheduler.__class__._get_num_new_tokens
+    count = usual(scheduler, seq_group, status, enable_chunking, budget)
     if not (enable_chunking and (seen := _seen_by(seq_group.seqs[0])) and seq_group.is_prefill()):
         return count
     done = seq_group.get_seqs(status)[0].data.get_num_computed_tokens()
@@ -62,25 +71,37 @@ def hash_of_block(self: Any, logical_idx: int, *, original: Any) -> int:
     return hash((own, *digests)) if digests else own
 
 
-def add_to_step(self: Any, inter_data: Any, seq_group_metadata: Any, *, original: Any) -> None:
-    group = seq_group_metadata
-    if not facts_of(self.runner.model_config).vision:
-        return original(self, inter_data, group)
-    # After its last image a sequence's axes are all alike, so a decode needs only the one.
-    axes, inter_data.mrope_input_positions = inter_data.mrope_input_positions, None
-    if not group.is_prompt:
-        for positions, own in zip(inter_data.input_positions, axes or ()):
-            positions[:] = own[0]
-    elif group.multi_modal_data:
-        row = sum(sum(own.query_lens[: own.n_seqs]) for own in self.inter_data_list[:-1])
-        start, stop = inter_data.context_lens[0], inter_data.seq_lens[0]
-        seen = within(group.multi_modal_data[SEEN], start, stop)
-        table = group.block_tables[inter_data.seq_ids[0]] if seen.blocks else []
-        vars(self).setdefault(_SPANS, []).append(Span(row, start, stop, seen, table))
-    return None
+def load_model(original: Any, self: Any) -> None:
+    if facts_of(self.model_config).vision:
+        self._builder_cls = type("SeeingBuilder", (_Builder, self._builder_cls), {})
+    original(self)
 
 
-def within(seen: Seen, start: int, stop: int) -> Seen:
+class _Builder:
+    """Goes before vLLM's builder of a step's inputs."""
+
+    inter_data_list: list[Any]
+    _spans: tuple[Span, ...] = ()
+
+    def _compute_multi_modal_input(self, inter_data: Any, group: Any) -> None:
+        # After its last image a sequence's axes are all alike, so a decode needs only the one.
+        axes, inter_data.mrope_input_positions = inter_data.mrope_input_positions, None
+        if not group.is_prompt:
+            for positions, own in zip(inter_data.input_positions, axes or ()):
+                positions[:] = own[0]
+        elif group.multi_modal_data:
+            row = sum(sum(own.query_lens[: own.n_seqs]) for own in self.inter_data_list[:-1])
+            start, stop = inter_data.context_lens[0], inter_data.seq_lens[0]
+            seen = _within(group.multi_modal_data[SEEN], start, stop)
+            table = group.block_tables[inter_data.seq_ids[0]] if seen.blocks else []
+            self._spans += (Span(row, start, stop, seen, table),)
+
+    def build(self) -> Any:
+        step, sights = super().build(), Sights(list(self._spans))  # type: ignore[misc]
+        return replace(step, multi_modal_kwargs={"sights": sights}) if self._spans else step
+
+
+def _within(seen: Seen, start: int, stop: int) -> Seen:
     import numpy as np
 
     axes = seen.axes
@@ -92,11 +113,6 @@ def within(seen: Seen, start: int, stop: int) -> Seen:
         axes,
         tuple(block for block in seen.blocks if block[0] < stop and block[1] > start),
     )
-
-
-def build(self: Any, *, original: Any) -> Any:
-    step, spans = original(self), vars(self).pop(_SPANS, None)
-    return replace(step, multi_modal_kwargs={"sights": Sights(spans)}) if spans else step
 
 
 def profile_run(original: Any, self: Any) -> None:
