@@ -26,18 +26,27 @@ def split(tower: nn.Module) -> None:
         layer.forward = partial(_by_tile, layer.forward)
 
 
+def _is_separable(value: Any, hidden: Tensor) -> bool:
+    """A switch, or a mask for each tile. Rope and the like may be laid out for the whole batch."""
+    count, tokens, _ = hidden.shape
+    is_mask = isinstance(value, Tensor) and value.shape == (count, 1, tokens, tokens)
+    return is_mask or value is None or isinstance(value, bool)
+
+
 def _by_tile(forward: Any, *args: Any, **kwargs: Any) -> Any:
     hidden, *others = *args, *kwargs.values()
-    # Anything more, such as a mask or rope, may be laid out for the whole batch.
-    alone = args and all(own is None or isinstance(own, bool) for own in others)
-    if not (alone and hidden.is_cpu and hidden.dim() == 3 and len(hidden) > 1):
+    tiled = args and hidden.is_cpu and hidden.dim() == 3 and len(hidden) > 1
+    if not (tiled and all(_is_separable(own, hidden) for own in others)):
         return forward(*args, **kwargs)
 
-    def run(tile: Tensor) -> Any:
-        with torch.inference_mode(), widening(tile.dtype, tile.device):
-            return forward(tile, *args[1:], **kwargs)
+    def run(tile: int) -> Any:
+        def share(value: Any) -> Any:
+            return value[tile : tile + 1] if isinstance(value, Tensor) else value
 
-    tiles = hidden.split(1)
+        with torch.inference_mode(), widening(hidden.dtype, hidden.device):
+            return forward(*map(share, args), **{key: share(own) for key, own in kwargs.items()})
+
+    tiles = range(len(hidden))
     paired = len(tiles) // 2 * 2  # one that is left over gets all of the threads
     results = [*side_by_side(run, tiles[:paired]), *map(run, tiles[paired:])]
     if isinstance(results[0], Tensor):
