@@ -121,10 +121,10 @@ def _models_that_see() -> list[str]:
         ),
     ]
     introduction = (
-        "Each was [shown images](images.md) on the Transformers backend, even where vLLM has a class\n"
-        f"for it. For {len({*older, *newer} - ran)} more of transformers' image-text classes, the "
-        "sweep makes no checkpoint\nthat transformers itself can run. Only the probe at start-up "
-        "checks those."
+        "Each was [shown images](images.md) on the Transformers backend, even where vLLM has a "
+        f"class\nfor it. For {len({*older, *newer} - ran)} more of transformers' image-text "
+        "classes, the sweep makes no checkpoint\nthat transformers itself can run. Only the "
+        "probe at start-up checks those."
     )
     return ["## Models that take images", introduction, _table(table)]
 
