@@ -116,7 +116,7 @@ def _probed(model: Any, name: str, arguments: Any) -> Vision:
     from vllm_hijack.models.backend.names import Names
     from vllm_hijack.models.backend.probe import Engine, make_plan
     from vllm_hijack.models.backend.stand_in import brief, sandbox
-    from vllm_hijack.models.vision.probe import Blind, probe
+    from vllm_hijack.models.vision.probe import probe
 
     hf_class = resolve.from_transformers(name)
     config = resolve.own_config(copy.deepcopy(model.hf_config), name)
@@ -139,8 +139,8 @@ def _probed(model: Any, name: str, arguments: Any) -> Vision:
             empty = build_empty(hf_class, short, packed.NAME)
             names = Names(empty)
             vision = probe(empty, Vision(name, plan, source, {}, ""), model)
-        except (Blind, UnsupportedError) as error:
-            raise UnsupportedError(str(error)) from error
+        except UnsupportedError:
+            raise
         except Exception as error:  # the model's and the processor's code may raise anything
             raise UnsupportedError(f"its code fails on a test image ({brief(error)})") from error
     if vision.blocks and arguments.kv_cache_dtype != "auto":

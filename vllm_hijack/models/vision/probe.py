@@ -17,6 +17,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from vllm_hijack.compat import old_torch
+from vllm_hijack.core.errors import UnsupportedError
 from vllm_hijack.core.log import logger
 from vllm_hijack.models.backend import packed
 from vllm_hijack.models.backend.plan import pattern_of
@@ -33,17 +34,16 @@ _FRAMES = 4
 _COMPARED_APART = ("attention_mask", "position_ids", "cache_position")
 
 
-class Blind(Exception):
-    """Why a model can't be shown images, as the rest of a sentence that begins "because"."""
-
-
 def probe(model: Any, vision: Vision, model_config: Any) -> Vision:
-    """Complete `vision`. `model` is empty, and its windows are `build.shortened`."""
+    """Complete `vision`. `model` is empty, and its windows are `build.shortened`.
+
+    An UnsupportedError says why it can't see, as the rest of a sentence that begins "because".
+    """
     processor, called = Processor(vision.source), set[str]()
     settings = processor.settings(model_config.mm_processor_kwargs)
     vision = vision._replace(door=door.find(model))
     if not vision.door:
-        raise Blind("its language model is no part of its own")
+        raise UnsupportedError("its language model is no part of its own")
     outer = dict(_outside(model, vision.door))
     for name, module in outer.items():
         module.register_forward_pre_hook(lambda *_, name=name: called.add(name))
@@ -111,7 +111,7 @@ def _marker(processor: Processor, model: Any, media: Media) -> Marker:
                 return marker
         except Exception as error:  # the processor's code, which may raise anything
             why = f"its processor fails ({brief(error)})"
-    raise Blind(why)
+    raise UnsupportedError(why)
 
 
 def _with_video(model: Any, vision: Vision, processor: Processor, shown: list[Media]) -> Vision:
@@ -134,7 +134,9 @@ def _compare(
     by_modality = {kind: [own for own in shown if own.modality == kind] for kind in vision.markers}
     ids, seen = Reader(vision, processor, model).read(processor.encode(text), by_modality)
     if ids != inputs["input_ids"][0].tolist():
-        raise Blind("the tokens that its processor gives an image depend on the rest of the prompt")
+        raise UnsupportedError(
+            "the tokens that its processor gives an image depend on the rest of the prompt"
+        )
     entered, positions = model.get_submodule(vision.door), torch.arange(len(ids))
     with old_torch.any_mask_rule():
         theirs = door.arguments_at(entered, lambda: model(**inputs, use_cache=False))
@@ -146,11 +148,13 @@ def _compare(
     read = {name for own in forwards for name in inspect.signature(own).parameters}
     for name, value in theirs.items():  # a tokenizer's results may pass through, and reach nothing
         if name in read and name not in _COMPARED_APART and not _same(ours.get(name), value):
-            raise Blind(f"its language model's {name} can't be put together from single images")
+            raise UnsupportedError(
+                f"its language model's {name} can't be put together from single images"
+            )
     own, wanted = ours["position_ids"], theirs.get("position_ids")
     wanted = positions[None] if wanted is None else wanted[-len(own) :]  # text's own may come first
     if not _same(own, wanted):
-        raise Blind("it gives an image's tokens positions in a way of its own")
+        raise UnsupportedError("it gives an image's tokens positions in a way of its own")
     return _reaches(theirs.get("attention_mask"), seen, len(ids), vision, entered.config)
 
 
@@ -175,7 +179,9 @@ def _reaches(masks: Any, seen: Seen, length: int, vision: Vision, config: Any) -
             by_mask[id(mask)] = _reach_of(mask, runs, length)
         if reach := by_mask[id(mask)]:
             if layer.soft_cap or layer.sinks:
-                raise Blind("an image's tokens see each other, in layers with a soft cap or sinks")
+                raise UnsupportedError(
+                    "an image's tokens see each other, in layers with a soft cap or sinks"
+                )
             found[layer.owner] = reach
     return found
 
@@ -195,7 +201,9 @@ def _reach_of(mask: Any, runs: list[tuple[int, int]], length: int) -> Reach | No
             own[start:stop] = blocks.visible(keys[start:stop], keys, (start, stop), window, reach)
         if torch.equal(allowed, own):
             return reach
-    raise Blind("its mask for a prompt with images is neither causal nor open within each image")
+    raise UnsupportedError(
+        "its mask for a prompt with images is neither causal nor open within each image"
+    )
 
 
 def _keeping(model: Any, vision: Vision) -> Vision:
