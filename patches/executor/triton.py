@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pkgutil
 from functools import partial
 from typing import Any
 
@@ -27,7 +26,9 @@ def triton_norm(original: Any) -> Any:
 
 @triton_norm.also(f"{_LAYERS}.layernorm.GemmaRMSNorm.forward_static", expect="24d9bfd57e44")
 def triton_gemma_norm(original: Any) -> Any:
-    return pkgutil.resolve_name("vllm_hijack.runtime.triton.layers:gemma_norm")
+    from vllm_hijack.runtime.triton import layers
+
+    return layers.gemma_norm(original)
 
 
 @_kernel(
@@ -38,7 +39,9 @@ def triton_gemma_norm(original: Any) -> Any:
 )
 def triton_gate(original: Any) -> Any:
     """Take a gated activation in one kernel."""
-    return pkgutil.resolve_name("vllm_hijack.runtime.triton.layers:gate")
+    from vllm_hijack.runtime.triton import layers
+
+    return layers.gate(original)
 
 
 @around(

@@ -27,7 +27,7 @@ from support.native import variant
 from support.newest import beside_vllm, faults, in_judge, save_each
 from support.process import ROOT
 from support.releases import only_before, since
-from support.skipping import assert_needed, with_and_without
+from support.skipping import assert_needed, skip_patches, with_and_without
 from support.stress import crowd
 
 PROMPTS = prompts_of(1, 17, 70)
@@ -83,7 +83,11 @@ ON_CUDA = {
     "one shape of cache": ("gemma4_text", {}),
     "awq": ("awq", {"dtype": "float16", "quantization": "awq"}),
 }
-ON_TRITON = {"native": ("wide qwen3_5", {}), "shapes by layer": ("gemma4_text", {})}
+ON_TRITON = {
+    "native": ("wide qwen3_5", {}),
+    "shapes by layer": ("gemma4_text", {}),
+    "captured before any prompt": ("qwen3_next", {}),
+}
 
 
 def routed(name, function, *args, **kwargs):
@@ -171,10 +175,12 @@ def on_the_host(folders):
 
 
 def on_a_gpu(folders, cases):
-    return {
-        name: routed(name, on_gpu.run, folders[model], **_GPU, **arguments)
-        for name, (model, arguments) in cases.items()
-    }
+    results = {}
+    for name, (model, arguments) in cases.items():
+        if name == "captured before any prompt":  # as none is run to measure the memory
+            skip_patches("executor.gpu_worker")
+        results[name] = routed(name, on_gpu.run, folders[model], **_GPU, **arguments)
+    return results
 
 
 @pytest.fixture(scope="module")

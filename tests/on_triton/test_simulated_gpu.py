@@ -67,6 +67,15 @@ def split_in_a_graph(model):
     return results
 
 
+def interpreted_by_a_probe(model):
+    """The kernels that ran in Triton's interpreter, after which a real GPU would compile none."""
+    from vllm_hijack.ops.triton import interpreter
+
+    with mock.patch.object(interpreter, "run", wraps=interpreter.run) as interpret:
+        llm = gpu_llm(model, enforce_eager=True)
+    return type(model_of(llm)).__name__, interpret.call_count
+
+
 def run_all(folders, runs):
     cases = {(m, f): {"model": folders[m], **BRIEF, **FEATURES[f]} for m, f in runs}
     for (model, _), own in cases.items():
@@ -77,6 +86,7 @@ def run_all(folders, runs):
         return results
     results["bfloat16"] = attempt(run, folders["qwen3"], dtype="bfloat16", **EAGER)
     results.update({("waits", m): attempt(waits_in_forward, folders[m]) for m in WATCHED})
+    results["probe"] = attempt(interpreted_by_a_probe, folders["ministral"])
     results["adapters"] = attempt(mixed_adapters, folders)
     with mock.patch("torch.zeros", side_effect=RuntimeError("CUDA error: no kernel image is")):
         results["old torch"] = attempt(gpu_llm, folders["long"])
@@ -133,6 +143,10 @@ WATCHED = ("gemma3", "mixtral", "gpt_oss")
 @pytest.mark.parametrize("model", WATCHED)
 def test_no_forward_waits_for_the_host(results, model):
     assert set(outcome(results["waits", model])) == {0}
+
+
+def test_a_probe_on_the_host_keeps_away_from_the_interpreter(results):
+    assert outcome(results["probe"]) == ("MinistralForCausalLM", 0)
 
 
 def test_a_graph_gives_each_request_its_own_adapter(results):

@@ -95,6 +95,8 @@ class BySequence:
                 pieces = [slice(n, n + 1) for n in range(prompt.rows.start, prompt.rows.stop)]
             results += [run(rows, slot, (1, -1), prompt.is_first) for rows in pieces]
         if len(step.decodes):
+            if self._used is None:  # graphs are captured, and no prompt has measured the memory
+                run(slice(1), slice(self._slots.spare, None), (1, -1), True)
             results.append(run(step.decode_rows, step.decodes, (-1, 1), False))
         return tree_map(_joined, *results)
 

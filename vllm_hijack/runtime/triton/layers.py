@@ -9,6 +9,7 @@ from torch import Tensor
 from vllm_hijack.compat.layers import is_plain_norm
 from vllm_hijack.ops.triton import rowwise
 from vllm_hijack.ops.triton.rowwise import Norm
+from vllm_hijack.runtime.device import home
 
 Method = Callable[..., Any]
 
@@ -23,6 +24,12 @@ def norm_of(module: Any) -> Norm | None:
     return Norm(module.weight, module.variance_epsilon, offset)
 
 
+def _is_home(x: Tensor) -> bool:
+    """Beside a GPU, a probe runs these layers on the host. Triton's interpreter must not take
+    them: it changes `triton.language` for good, and nothing compiles after that."""
+    return not x.is_cpu or home().type == "cpu"
+
+
 def _normalise(norm: Norm, x: Tensor, residual: Tensor | None) -> Any:
     both = rowwise.rms_norm(norm, x, residual)
     return both[0] if residual is None else both
@@ -30,18 +37,29 @@ def _normalise(norm: Norm, x: Tensor, residual: Tensor | None) -> Any:
 
 def rms_norm(stock: Method) -> Method:
     def forward(self: Any, x: Tensor, residual: Tensor | None = None) -> Any:
-        if is_plain_norm(self):
+        if is_plain_norm(self) and _is_home(x):
             return _normalise(Norm(self.weight, self.variance_epsilon), x, residual)
         return stock(self, x, residual)
 
     return forward
 
 
-def gemma_norm(weight: Tensor, variance_epsilon: float, x: Tensor, residual: Any) -> Any:
-    return _normalise(Norm(weight, variance_epsilon, offset=1), x, residual)
+def gemma_norm(stock: Method) -> Method:
+    def forward(weight: Tensor, variance_epsilon: float, x: Tensor, residual: Any) -> Any:
+        if _is_home(x):
+            return _normalise(Norm(weight, variance_epsilon, offset=1), x, residual)
+        return stock(weight, variance_epsilon, x, residual)
+
+    return forward
 
 
-def gate(self: Any, x: Tensor) -> Tensor:
+def gate(stock: Method) -> Method:
     """For `SiluAndMul` and `GeluAndMul`."""
     names = {None: "silu", "none": "gelu", "tanh": "gelu_tanh"}
-    return rowwise.gate(x, names[vars(self).get("approximate")])
+
+    def forward(self: Any, x: Tensor) -> Any:
+        if _is_home(x):
+            return rowwise.gate(x, names[vars(self).get("approximate")])
+        return stock(self, x)
+
+    return forward
