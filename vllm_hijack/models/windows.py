@@ -18,7 +18,12 @@ def hide_from_vllm(config: Any) -> None:
     """Rename the window, as later vLLM does, where seeing it vLLM would cut the context."""
     text = getattr(config, "text_config", config)
     if families.by_type(text.model_type).hides_window and getattr(text, "sliding_window", None):
-        text.interleaved_sliding_window, text.sliding_window = text.sliding_window, None
+        interleave(text)
+
+
+def interleave(text: Any) -> None:
+    own = getattr(text, "sliding_window", None) or getattr(text, "interleaved_sliding_window", None)
+    text.interleaved_sliding_window, text.sliding_window = own, None
 
 
 def window_of(config: Any, layer: int) -> int | None:

@@ -27,15 +27,19 @@ def adopt(model_config: Any, complete: Callable[[Any], None]) -> bool:
     The engine gets a copy, since a trainer goes on using its own, and saves it with checkpoints.
     """
     from vllm_hijack.models import resolve
+    from vllm_hijack.models.windows import interleave
 
     from vllm.transformers_utils.config import get_hf_text_config
 
     facts = facts_of(model_config)
     if facts.chosen_for is None or facts.chosen_for is model_config.hf_config:
         return False
+    earlier = model_config.hf_text_config
     model_config.hf_config = config = copy.deepcopy(model_config.hf_config)
     complete(config)
     model_config.hf_text_config = get_hf_text_config(config)
+    if hasattr(earlier, "interleaved_sliding_window"):  # from 0.6.5, vLLM's class asks for this
+        interleave(model_config.hf_text_config)
     facts.backend = facts.states = facts.cache_counts = facts.own_windows = facts.vision = None
     resolve.settle(model_config)
     facts.hf_config = model_config.hf_config
