@@ -7,7 +7,10 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import cache, partial
+from importlib.metadata import version
 from typing import Any, NamedTuple
+
+from packaging.version import Version
 
 from vllm_hijack.core.source import Sources
 
@@ -67,6 +70,12 @@ class GuideCall(NamedTuple):
 def has_guidance() -> bool:
     """Whether vLLM has a backend on llguidance, as from 0.8. It pins an old one."""
     return Sources().has("vllm.model_executor.guided_decoding.guidance_decoding")
+
+
+@cache
+def xgrammar_follows_root() -> bool:
+    """The one that 0.7.3 pins takes `"$ref": "#"` for any value."""
+    return Version(version("xgrammar")) >= Version("0.1.18")
 
 
 def guide_call(builder: Any, args: Any, kwargs: Any) -> GuideCall:

@@ -15,7 +15,7 @@ from vllm_hijack.core.errors import UnsupportedError
 from vllm_hijack.serving import drift
 from vllm_hijack.serving.helper import KEPT, START_SECONDS, Helper
 from vllm_hijack.serving.masks import Compiled
-from vllm_hijack.serving.structured import backends, constraint, guidance, schemas, xgrammar
+from vllm_hijack.serving.structured import backends, constraint, guidance, xgrammar
 from vllm_hijack.serving.structured.constraint import Constraint
 
 _COMPILER = Helper("compile")
@@ -27,9 +27,8 @@ def as_ours(call: GuideCall) -> GuideCall | None:
         return None
     if call.backend in backends.OLDER or backends.is_ours(call.backend):
         return call
-    # xgrammar overlooks most of the keywords that outlines does, or hands the schema to it.
     wanted = call.backend in ("auto", "xgrammar") and constraint.of_options(call.options)
-    if wanted and wanted.kind == "json" and schemas.overlooked(wanted.value, "outlines"):
+    if wanted and wanted.kind == "json" and xgrammar.overlooks(wanted.value):
         return call._replace(backend="auto") if backends.is_on() else None
     return None
 

@@ -1,6 +1,6 @@
-"""Try a constraint on xgrammar in another process, before vLLM compiles it in its own.
+"""Keep from xgrammar, which is vLLM's default from 0.6.5, what it would overlook or crash on.
 
-xgrammar is vLLM's default from 0.6.5. Some schemas crash it, such as one that refers to itself.
+A schema that refers to itself may crash it, so each constraint is tried in another process first.
 """
 
 from __future__ import annotations
@@ -10,10 +10,20 @@ import json
 from contextlib import suppress
 from functools import lru_cache
 
+from vllm_hijack.compat.requests import xgrammar_follows_root
 from vllm_hijack.serving.helper import START_SECONDS, Helper
+from vllm_hijack.serving.structured import schemas
 from vllm_hijack.serving.structured.constraint import Constraint
 
 _TRIAL = Helper("compile")
+
+
+def overlooks(schema: schemas.Schema) -> bool:
+    """It overlooks most of the keywords that outlines does, or hands the schema to it."""
+    is_recursive = any(own.get("$ref") == "#" for own in schemas.each(schema))
+    return bool(schemas.overlooked(schema, "outlines")) or (
+        is_recursive and not xgrammar_follows_root()
+    )
 
 
 async def try_apart(wanted: Constraint) -> None:
