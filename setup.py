@@ -86,6 +86,7 @@ setup(
         },
         "xla": ["torch-xla==2.4.0"],
         "xla25": ["torch-xla==2.5.1"],
+        "xla26": ["torch-xla==2.6.0"],
         # From AWS's index. The floors are above PyPI's placeholders and below any deployment's.
         "neuron": ["torch-neuronx>=1.13.1", "transformers-neuronx>=0.12"],
         "guidance": [GUIDANCE],

@@ -33,8 +33,8 @@ class StaticModel(nn.Module):
         self.logits_processor = LogitsProcessor(vocabulary, logits_as_input=True)
         _move(inner)
 
-    @attention.given_step
     @xla.tracing()
+    @attention.given_step
     def forward(
         self,
         input_ids: torch.Tensor,
