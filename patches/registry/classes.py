@@ -64,6 +64,19 @@ def fast_images(original: Any, hf_processor: Any) -> Any:
 
 
 @around(
+    "registry.pixel_limits",
+    f"{_MODELS}.qwen2_vl.Qwen2VLProcessingInfo.get_image_processor",
+    since="0.7.0",
+)
+def pixel_limits(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Let Qwen2-VL and Qwen2.5-VL read an image's limits from `size`, where they are saved now."""
+    own = original(*args, **kwargs)
+    own.min_pixels = own.min_pixels or own.size["shortest_edge"]
+    own.max_pixels = own.max_pixels or own.size["longest_edge"]
+    return own
+
+
+@around(
     "registry.inspect_here",
     f"{_MODELS}.registry._run_in_subprocess",
     how="replace",

@@ -27,6 +27,7 @@ on_arrival = around(
     "serving.images",
     {"0.6.2": "vllm.inputs.registry.InputRegistry.process_input", "0.8.5": ""},
     how="decorate",
+    outside="serving.chat_ids",
     reason="""Refuse on arrival images that don't match their placeholders, or can't be processed.
 
     vLLM finds out in a step, and the engine dies.""",

@@ -27,6 +27,16 @@ def tokenize(original: Any, self: Any, prompt: str, lora_request: Any) -> Any:
     return tokenizer.encode(prompt, add_special_tokens=False)
 
 
+@chat_ids.also({"0.6.4": f"{_PREPROCESSOR}._process_multimodal"})
+def beside_images(original: Any, self: Any, prompt: Any, *args: Any, **kwargs: Any) -> Any:
+    return offline.with_one_bos(self, prompt, original(self, prompt, *args, **kwargs))
+
+
+@chat_ids.also({"0.6.4": f"{_PREPROCESSOR}._process_multimodal_async"})
+async def beside_images_async(original: Any, self: Any, prompt: Any, *a: Any, **k: Any) -> Any:
+    return offline.with_one_bos(self, prompt, await original(self, prompt, *a, **k))
+
+
 @around(
     "serving.chat_variables",
     "vllm.entrypoints.llm.LLM.chat",

@@ -26,7 +26,10 @@ _YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 #: Keys as the published checkpoints have them, without which stock vLLM can't load these.
 AS_PUBLISHED = {
     **{name: {"num_key_value_heads": ...} for name in ("bloom", "gpt2", "gpt_neox", "gptj", "opt")},
-    "deepseek_v2": {"moe_layer_freq": 1, "n_group": 1, "topk_group": 1, "rope_scaling": _YARN},
+    "deepseek_v2": {
+        **{"moe_layer_freq": 1, "n_group": 1, "topk_group": 1},
+        **{"rope_scaling": _YARN, "scoring_func": "softmax"},
+    },
     "gemma2": {"hidden_act": "gelu_pytorch_tanh"},
     "mistral": {"head_dim": 64},
     "mixtral": {"head_dim": 64},

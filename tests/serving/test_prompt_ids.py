@@ -19,8 +19,8 @@ from support.engines import (
 )
 from support.process import fresh
 from support.reference import assert_matches
-from support.releases import since
-from support.skipping import assert_needed, with_and_without
+from support.releases import only_before, since
+from support.skipping import assert_needed, skip_patches, with_and_without
 from support.vision import IMAGE, picture, save_llava
 
 TEMPLATE = "{{ bos_token }}{% for message in messages %} {{ message.content }}{% endfor %}"
@@ -93,7 +93,9 @@ CHECKS = {"serving.chat_ids": chat, "serving.truncate_prompt": truncate}
 def run_all(given):
     results = {"async": attempt(asyncio.run, truncate_async(given))}
     results.update(image=attempt(with_an_image, given), encoder=attempt(for_an_encoder, given))
-    return {**results, **with_and_without(CHECKS, given)}
+    results.update(with_and_without(CHECKS, given))
+    skip_patches("serving.chat_ids")
+    return {**results, "image, skipped": attempt(with_an_image, given)}
 
 
 @pytest.fixture(scope="module")
@@ -125,6 +127,11 @@ def test_both_engines_keep_the_last_tokens(results, tiny):
 
 def test_an_encoder_gets_the_last_tokens(results):
     assert outcome(results["encoder"]) == list(range(20, 30))
+
+
+@only_before("0.8.5", "vLLM adds no second one")
+def test_without_its_patch_a_chat_with_an_image_has_two_bos_tokens(results):
+    assert outcome(results["image, skipped"])[None][:2] == [1, 1]
 
 
 def test_an_image_counts_as_its_placeholder_and_is_never_cut(results):

@@ -173,7 +173,6 @@ def chat(llm, *parts):
     return completions(llm.chat(asking(*parts), sampling(max_tokens=4), use_tqdm=False))
 
 
-@mock.patch.dict(os.environ, on_our_backend())
 def in_order(folder, *_):
     parts = "First ", data_url(FILE), " and then ", data_url(saved(picture(*C)))
     return chat(seeing.seeing_llm(folder), *parts)
@@ -190,7 +189,6 @@ def is_upright(_, llava):
     assert turned.logprobs[0] == like(upright.logprobs[0])
 
 
-@mock.patch.dict(os.environ, on_our_backend())
 def keeps_to_the_rules(folder, _):
     with media.host(FILE) as host, mock.patch.dict(os.environ, _LIMITS):
         assert "1 MiB" in refusal(attempt(chat, seeing.seeing_llm(folder), f"{host.url}/large"))
@@ -213,13 +211,19 @@ def run_checks(*folders):
 
 
 @pytest.fixture(scope="module")
-def offline(folder, tmp_path_factory):
-    return fresh(run_checks, folder, save_llava(tmp_path_factory.mktemp("llava")))
+def unknown(tmp_path_factory):
+    """No release has a class or a placeholder for it."""
+    return image_text.save(tmp_path_factory.mktemp("unknown"), "qwen3_vl")
 
 
-def test_a_chat_has_each_image_where_its_message_has_it(folder, offline):
+@pytest.fixture(scope="module")
+def offline(unknown, tmp_path_factory):
+    return fresh(run_checks, unknown, save_llava(tmp_path_factory.mktemp("llava")))
+
+
+def test_a_chat_has_each_image_where_its_message_has_it(unknown, offline):
     scene = Scene("user: First {image} and then {image}assistant:", [A, C])
-    case = folder, [scene], outcome(offline["vision.chat"][0])
+    case = unknown, [scene], outcome(offline["vision.chat"][0])
     assert outcome(seeing.faults({"chat": case})["chat"]) is None
 
 

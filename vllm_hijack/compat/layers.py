@@ -15,6 +15,11 @@ def activation(name: str, quant_config: Any, width: int) -> Any:
     return get_act_fn(name, quant_config, width) if scaled else get_act_fn(name)
 
 
+def splits_in_thirds(attention: Any) -> bool:
+    """Whether a class takes as many keys as queries from its projection, as OLMo 2's until 0.8."""
+    return "chunk" in inspect.unwrap(attention.forward).__code__.co_names
+
+
 def is_plain_norm(norm: Any) -> bool:
     """Whether an RMS norm has one row of weights, and takes its variance over all of that row."""
     own = vars(norm)

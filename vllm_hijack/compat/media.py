@@ -40,12 +40,17 @@ def is_expanded(inputs: Mapping[str, Any]) -> bool:
     return inputs.get("encoder", inputs).get("type") == "multimodal"
 
 
+def _fields(place: Any) -> dict[str, Any]:
+    """Of a placeholder's range, which is a dict before 0.8."""
+    return place if isinstance(place, dict) else vars(place)
+
+
 def outside_placeholders(inputs: Mapping[str, Any], modality: str) -> list[int]:
     """The ids of an expanded prompt that no item of this modality fills, if there is any item."""
     ids = list(inputs.get("prompt_token_ids") or ())
     places = inputs.get("mm_placeholders", {}).get(modality)
     for place in reversed(places or ()):
-        own = place if isinstance(place, dict) else vars(place)
+        own = _fields(place)
         del ids[own["offset"] : own["offset"] + own["length"]]
     return ids if places else []
 
@@ -54,8 +59,7 @@ def without_first_token(inputs: Mapping[str, Any]) -> dict[str, Any]:
     """An expanded prompt, less a token that is no placeholder."""
 
     def moved(place: Any) -> Any:
-        own = place if isinstance(place, dict) else vars(place)
-        return type(place)(**{**own, "offset": own["offset"] - 1})
+        return type(place)(**{**_fields(place), "offset": _fields(place)["offset"] - 1})
 
     places = {name: list(map(moved, own)) for name, own in inputs["mm_placeholders"].items()}
     return {**inputs, "prompt_token_ids": inputs["prompt_token_ids"][1:], "mm_placeholders": places}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import inspect
 from typing import TYPE_CHECKING, Any
 
 from vllm_hijack.families.family import (
@@ -32,10 +31,8 @@ def _stablelm(build: Build) -> None:
 
 
 def _olmo2(build: Build) -> None:
-    # Until 0.8, vLLM's class splits a projection as if there were as many keys as queries.
     config = build.config
-    forward = inspect.unwrap(build.beside_the_class("Olmo2Attention").forward)
-    in_thirds = "chunk" in forward.__code__.co_names
+    in_thirds = build.splits_in_thirds("Olmo2Attention")
     if in_thirds and config.num_key_value_heads != config.num_attention_heads:
         build.norm_heads("q_norm", "k_norm", "across them", config.rms_norm_eps)
 

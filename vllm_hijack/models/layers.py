@@ -72,9 +72,8 @@ class SelfAttention(nn.Module):
         if self._clip is not None:
             q, k, v = (x.clamp(-self._clip, self._clip) for x in (q, k, v))
         q, k = self.rotary_emb(position_ids if positions is None else positions, q, k)
-        return getattr(self, self._output)(self.attn(q, k, v, kv_cache, attn_metadata, **options))[
-            0
-        ]
+        attended = self.attn(q, k, v, kv_cache, attn_metadata, **options)
+        return getattr(self, self._output)(attended)[0]
 
 
 class HeadNorm(nn.LayerNorm):

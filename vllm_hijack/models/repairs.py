@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 from vllm_hijack.checkpoint import rope
-from vllm_hijack.compat.layers import activation
+from vllm_hijack.compat.layers import activation, splits_in_thirds
 from vllm_hijack.families import Family
 from vllm_hijack.models import layers, weights
 from vllm_hijack.models.rotary import stays_vllms
@@ -88,6 +88,9 @@ class Build:
     def set(self, attribute: str, value: Any, *endings: str) -> None:
         for module in self.modules(*endings):
             setattr(module, attribute, value)
+
+    def splits_in_thirds(self, attention: str) -> bool:
+        return splits_in_thirds(self.beside_the_class(attention))
 
     def beside_the_class(self, name: str) -> Any:
         return getattr(sys.modules[type(self.model).__module__], name)

@@ -14,7 +14,6 @@ from vllm_hijack.core.errors import UnsupportedError
 from vllm_hijack.core.facts import facts_of
 from vllm_hijack.runtime import placeholders
 from vllm_hijack.runtime.placeholders import Placeholders
-from vllm_hijack.serving.offline import with_one_bos
 
 #: The largest camera sensors in phones give 200 million.
 MOST_PIXELS = 250_000_000
@@ -56,7 +55,7 @@ def process_at_once(original: Any, self: Any, prompt: Any, mm_data: Any, *a: Any
     data = _checked(self.model_config, prompt, mm_data)
     with naming(data):
         processed = original(self, prompt, data, *a, **k)
-    return _checked_after(self.model_config, prompt, with_one_bos(self, prompt, processed), data)
+    return _checked_after(self.model_config, prompt, processed, data)
 
 
 async def process_at_once_async(
@@ -65,7 +64,7 @@ async def process_at_once_async(
     data = _checked(self.model_config, prompt, mm_data)
     with naming(data):
         processed = await original(self, prompt, data, *a, **k)
-    return _checked_after(self.model_config, prompt, with_one_bos(self, prompt, processed), data)
+    return _checked_after(self.model_config, prompt, processed, data)
 
 
 def _checked(model_config: Any, prompt: Any, given: Any) -> Mapping[str, Any]:
@@ -73,12 +72,13 @@ def _checked(model_config: Any, prompt: Any, given: Any) -> Mapping[str, Any]:
         refuse_for_text(model_config, as_mapping(given))
     check_data(model_config, data := as_mapping(given))
     known = placeholders.of(model_config)
+    counts = isinstance(prompt, list) and known.module in _ONE_FOR_EACH
     # More than enough may be those of a prompt that is processed already, and has them in runs.
-    for modality, token in known.ids.items() if isinstance(prompt, list) else ():
+    for modality, token in known.ids.items() if counts else ():
         found, items = prompt.count(token), _items(data.get(modality))
         runs = sum(own == token for own, _ in groupby(prompt))
         is_wrong = found < len(items) or 0 < len(items) < found == runs
-        if is_wrong and known.module in _ONE_FOR_EACH and _can_count(known, modality, items):
+        if is_wrong and _can_count(known, modality, items):
             raise UnsupportedError(_miscounted(modality, token, found, len(items)))
     with naming(data):
         return _upright(data)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from contextvars import ContextVar
 from typing import Any
 
-from vllm_hijack import layer
 from vllm_hijack.compat import media
 from vllm_hijack.core.errors import UnsupportedError
 
@@ -20,7 +19,7 @@ PARAMS: ContextVar[Any] = ContextVar("params", default=None)
 def with_one_bos(preprocessor: Any, prompt: Any, inputs: Any) -> Any:
     """Before 0.8.5, an image's processor adds a BOS token to a prompt that came with its own."""
     twice = preprocessor.tokenizer and [preprocessor.get_bos_token_id()] * 2
-    if not (layer.on("serving.chat_ids") and media.decoder_ids(inputs)[:2] == twice):
+    if media.decoder_ids(inputs)[:2] != twice:
         return inputs
     had_one = FROM_TEMPLATE.get() if isinstance(prompt, str) else list(prompt[:2]) != twice
     return media.without_first_token(inputs) if had_one else inputs
