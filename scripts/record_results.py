@@ -2,6 +2,7 @@
 
 Usage: record_results.py REPORT.xml, in the environment that ran the tests. Each file of tests in
 pytest's JUnit report replaces that file's earlier counts, so give it runs of whole files only.
+It also takes the GPU check's report.json, in the environment of the release that was packed.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 import json
 import sys
 from collections import Counter, defaultdict
+from importlib import import_module
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -27,6 +29,15 @@ def counts(report: Path) -> dict[str, Counter[str]]:
     return found
 
 
+def counts_on_a_gpu(report: Path) -> dict[str, Counter[str]]:
+    sys.path.append(str(RESULTS.parents[2] / "benchmarks"))
+    results = json.loads(report.read_text())
+    if results["machine"]["device"] != "cuda":
+        sys.exit(f"{report} is of a rehearsal without a GPU. Give one that was made on a GPU.")
+    kernels, models = import_module("gpu_check.report").tested(results)
+    return {"gpu_check": Counter("passed" if good else "failed" for *_, good in kernels + models)}
+
+
 def record(release: str, found: dict[str, Counter[str]]) -> None:
     results = json.loads(RESULTS.read_text())
     own = results.setdefault(release, {})
@@ -38,4 +49,5 @@ def record(release: str, found: dict[str, Counter[str]]) -> None:
 
 
 if __name__ == "__main__":
-    record(identify().release, counts(Path(sys.argv[1])))
+    given = Path(sys.argv[1])
+    record(identify().release, (counts_on_a_gpu if given.suffix == ".json" else counts)(given))

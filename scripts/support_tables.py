@@ -21,6 +21,7 @@ _PROFILES = {
     "[`mlu370`](docs/mlu.md)": ("devices/test_mlu", "Simulated"),
     "[`cuda`](docs/cuda.md)": ("gpu/test_drop_in", "Simulated"),
     "[`triton`](docs/triton.md)": ("on_triton/test_simulated_gpu", "Simulated"),
+    "[`triton`](docs/triton.md#on-a-real-gpu), on a real GPU": ("gpu_check", "Tiny weights"),
     "[`triton-cpu`](docs/triton.md#evidence)": ("on_triton/test_interpreter", "Tiny weights"),
 }
 Rows = list[list[str]]

@@ -104,6 +104,7 @@ def main() -> int:
     add("--layers", type=int, default=plan.LAYERS, help="fewer for a small GPU (default: 32)")
     add("--models", nargs="+", choices=plan.MODELS, default=list(plan.MODELS), help="some only")
     add("--rehearse", action="store_true", help="tiny sizes, and with no GPU the interpreter")
+    add("--tests-only", action="store_true", help="leave the benchmark out")
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     log = options.out / "log.txt"
@@ -126,7 +127,7 @@ def main() -> int:
         if "qwen3_5_text" in names:
             shapes["hybrid"] = plan.hybrid(options.rehearse)
         where = {"device": machine["device"], "dtype": machine["dtype"], "folder": scratch}
-        for shape, sizes in shapes.items():
+        for shape, sizes in () if options.tests_only else shapes.items():
             sides = {"vllm_hijack": f"ours.{shape}", "transformers": "host.decode"}
             results[shape] = {k: jobs.run(job, shape, **where, **sizes) for k, job in sides.items()}
     results["seconds"] = round(time.monotonic() - jobs.start)

@@ -66,9 +66,13 @@ def _table(title: str, rows: list[Row], words: tuple[str, str]) -> str:
     return "\n".join([f"| {title} | Result | |", "|---|---|---|", *lines])
 
 
+def tested(results: dict[str, Any]) -> tuple[list[Row], list[Row]]:
+    return list(_kernels(results["kernels"])), list(_models(results["models"]))
+
+
 def write(results: dict[str, Any]) -> tuple[str, bool]:
     """The text, and whether all ran and was right. A missed speed target is only reported."""
-    kernels, models = list(_kernels(results["kernels"])), list(_models(results["models"]))
+    kernels, models = tested(results)
     shapes = {shape: results[shape] for shape in _TARGETS if shape in results}
     broken = [
         (f"{side}, {shape}", own["error"], False)
@@ -97,6 +101,6 @@ def write(results: dict[str, Any]) -> tuple[str, bool]:
         " ".join(notes),
         _table("Kernel, against PyTorch", kernels, verdicts),
         _table("Model, against transformers", models, verdicts),
-        _table("Benchmark", speeds, verdicts if broken else ("missed", "reached")),
+        speeds and _table("Benchmark", speeds, verdicts if broken else ("missed", "reached")),
     )
-    return "\n\n".join(parts) + "\n", passed
+    return "\n\n".join(part for part in parts if part) + "\n", passed

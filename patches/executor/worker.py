@@ -93,7 +93,9 @@ def lazy_cache(original: Any, self: Any, num_blocks: int, device: str) -> Any:
     from vllm_hijack.runtime.device import is_host
 
     if not is_host(device):
-        return original(self, num_blocks, device)
+        # 0.8.5 gives each as a view, with which XLA would compile a first step unlike the later.
+        made = original(self, num_blocks, device)
+        return [own.clone() for own in made] if made and made[0].is_xla else made
     sizes = num_blocks, self.block_size, self.num_kv_heads, self.head_size
     shape = self.attn_backend.get_kv_cache_shape(*sizes)
     is_swap = hasattr(self, "gpu_cache")  # which is allocated first

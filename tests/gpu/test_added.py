@@ -68,7 +68,7 @@ def _is_run(model, backend, feature):
     if feature in ("multi-step", "adapter") and not flash:  # vLLM has neither there
         return False
     if feature == "adapter":
-        return native and not since("0.7.0")  # the simulator lacks the kernels from then on
+        return native
     if model == "lfm2":  # it keeps its own cache
         return feature == "captured"
     if SWEEP:

@@ -99,8 +99,6 @@ def _is_run(model, backend, feature):
         return False
     if "adapter" in feature and backend == "xformers":  # its kernels take no float32
         return False
-    if "adapter" in feature and since("0.7.0"):  # the simulator lacks the kernels from then on
-        return False
     if "multi-step" in feature and model in ("mistral", "phi3", "starcoder2"):
         return since("0.6.4")  # until then, a window makes vLLM take xformers
     if (model, backend, feature) in PITFALLS:

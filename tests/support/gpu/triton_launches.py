@@ -4,6 +4,7 @@ Those for LoRA have a stand-in: they split each product up to 64 ways, which tak
 minutes. vLLM's checks before their launch are the real ones.
 """
 
+import ctypes
 import inspect
 import re
 import sys
@@ -30,8 +31,9 @@ def _launch(self, *args, **options):
     for name, value in given.items():
         if torch.is_tensor(value) and not memory.on_device(value):
             raise ValueError(f"Pointer argument ({name}) cannot be accessed from Triton")
-    is_lora = re.fullmatch(r"_[bs]gmv_\w+_kernel", self.fn.__name__)
-    function = partial(_lora, self.grid) if is_lora else partial(_interpreted, self)
+    function = partial(_interpreted, self)
+    if re.fullmatch(r"_([bs]gmv|lora)_\w+_kernel", self.fn.__name__):
+        function = _lora_slices if "SLICE_NUM" in given else partial(_lora, self.grid)
     with torch._C.DisableTorchFunction():
         function(**given)
         memory.launch(function, (), given)
@@ -87,6 +89,35 @@ def _lora(grid, input_ptr, lora_ptr, out_ptr, lora_indices, **options):
             change = x.float() @ weight.float().T * options.get("scaling", 1)
             out = out_ptr[start : start + length, first : first + len(weight)]
             out.copy_(out + change if options.get("ADD_INPUTS", True) else change)
+
+
+def _lora_slices(input_ptr, lora_ptr, out_ptr, **given):
+    """From 0.7 one launch does all slices of a packed projection, and is given their addresses."""
+    shrinks, depth = "scaling" in given, given["K"]
+    dtype = (input_ptr if shrinks else out_ptr).dtype
+    for part in range(given["SLICE_NUM"]):
+        address = int(lora_ptr[part]) if given["SLICE_NUM"] > 1 else lora_ptr.data_ptr()
+        names = ("N", "lora_d0_stride") if shrinks else ("output_hs_ptr", "ls_d0_ptr")
+        sizes = (given.get(name, 0) for name in (*names, "slice_start_loc"))
+        width, stride, first = (int(own[part]) if torch.is_tensor(own) else own for own in sizes)
+        x, out = (input_ptr, out_ptr[part]) if shrinks else (input_ptr[part], out_ptr)
+        for slot, rows in _rows_by_adapter(given):
+            at = address + slot * stride * dtype.itemsize
+            stored = (ctypes.c_char * (width * depth * dtype.itemsize)).from_address(at)
+            weight = torch.frombuffer(stored, dtype=dtype).view(width, depth)
+            change = x[rows].to(dtype).float() @ weight.float().T * given.get("scaling", 1)
+            place = rows, slice(first, first + width)
+            out[place] = (change + out[place] * given.get("ADD_INPUTS", True)).to(out.dtype)
+
+
+def _rows_by_adapter(given):
+    names = "lora_indices", "b_seq_start_loc", "seq_lens"
+    if (order := given.get("token_indices_sorted_by_lora_ids")) is not None:  # from 0.8
+        names = "lora_ids", "lora_token_start_loc", "num_tokens_per_lora"
+    for slot, start, length in zip(*(given[name].tolist() for name in names)):
+        rows = slice(start, start + length)
+        if slot != -1:
+            yield slot, rows if order is None else order[rows].long()
 
 
 interpreter.GridExecutor.__call__ = _launch
