@@ -125,8 +125,9 @@ def run_each(made, cases):
     parts = {case: case.split(": ") for case in cases}
 
     def run(name, way):
-        # vLLM's own class is judged once, where it has one. Gemma 3's needs its real tokenizer.
-        with exported({} if way == "plain" and name != "gemma3" else on_our_backend()):
+        # vLLM's own class is judged too, where it has one. Gemma 3's needs its real tokenizer.
+        on_vllms = name == "qwen2_vl" or (way == "plain" and name != "gemma3")
+        with exported({} if on_vllms else on_our_backend()):
             return attempt(_WAYS[way], outcome(made[name]), scenes_for(name))
 
     return {case: run(*own) for case, own in parts.items()}

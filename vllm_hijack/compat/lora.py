@@ -1,12 +1,23 @@
-"""The interface of vLLM's LoRA kernels, which from 0.6.5 takes all of a layer's slices at once."""
+"""vLLM's adapters: how it names their modules, and the interface of its kernels."""
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 
+def name_in(model: Any, module: str) -> str:
+    """vLLM's name for an adapter's module. From 0.6.6 a class may rename it, as it does weights."""
+    from vllm.lora.utils import parse_fine_tuned_lora_name as parse
+
+    mapper = getattr(model, "hf_to_vllm_mapper", None)
+    if not (mapper and "weights_mapper" in inspect.signature(parse).parameters):
+        return module
+    return (mapper._map_name(f"{module}.") or module).removesuffix(".")
+
+
 class InSlices:
-    """Goes before a class that has 0.6.2's methods, and gives it the later ones."""
+    """Goes before a class with 0.6.2's kernels. Those of 0.6.5 take all of a layer's slices."""
 
     token_lora_indices: Any
     _apply_bias: Any

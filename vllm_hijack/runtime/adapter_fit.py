@@ -5,10 +5,12 @@ from __future__ import annotations
 import re
 import weakref
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 
+from vllm_hijack.compat.lora import name_in
 from vllm_hijack.core.errors import UnsupportedError, some
 from vllm_hijack.runtime import adapter_files
 from vllm_hijack.runtime.adapter_files import Adapter
@@ -53,7 +55,7 @@ class Layout:
     def __init__(self, manager: Any) -> None:
         self._model, self._config = manager.model, manager.lora_config
         self._vocabulary, self._kinds = manager.vocab_size, manager.supported_lora_modules
-        self._own_name = getattr(self._model, "own_name", lambda name: name)
+        self._own_name = getattr(self._model, "own_name", partial(name_in, self._model))
         self._modules = dict(self._model.named_modules(remove_duplicate=False))
         self._sizes = dict(_sizes(manager))
         self._in_any_layer = {_LAYER.sub(".0.", name, 1) for name in self._sizes}
@@ -87,9 +89,9 @@ class Layout:
         return names
 
     def _rename(self, name: str) -> str:
-        if self._has(self._own_name(name) or name):
-            return name
-        return _WITHIN.sub(lambda found: "model." if found[1] else "", name)
+        alone = _WITHIN.sub(lambda found: "model." if found[1] else "", name)
+        ways = name, alone, f"language_model.{alone}"
+        return next((own for own in ways if self._has(self._own_name(own) or own)), alone)
 
     def _has(self, name: str) -> bool:
         if f"{name}.".startswith(self._in_other_stages):

@@ -86,6 +86,8 @@ def _checked(model_config: Any, prompt: Any, given: Any) -> Mapping[str, Any]:
 
 def _checked_after(model_config: Any, prompt: Any, processed: Any, data: Mapping[str, Any]) -> Any:
     """vLLM leaves a spare placeholder in the prompt, and its class then fails in a step."""
+    if not data and (stray := processed.get("mm_kwargs")):  # 0.6.6 takes a text's mask for an image
+        processed = {**processed, "mm_kwargs": type(stray)({})}
     known, ids = placeholders.of(model_config), media.decoder_ids(processed)
     for modality, token in known.ids.items() if data else ():
         if spare := media.outside_placeholders(processed, modality).count(token):
