@@ -20,6 +20,8 @@ BESIDE_VLLM = [
     "pyarrow<21",  # later ones break the datasets that resolves here, then numpy 1.x
     "setuptools",  # triton imports it without declaring it
 ]
+# vLLM 0.6.6 takes any later xgrammar, and fails on those of today.
+BESIDE_ONE = {"vllm066": ["xgrammar<0.1.12; platform_machine == 'x86_64'"]}
 # Beside these releases' torch, 5 works only while vllm_hijack is on. So it has to be asked for.
 TRANSFORMERS = {"": "transformers>=4.45,<5", "-transformers5": "transformers>=5.27,<6"}
 GUIDANCE = "llguidance>=1.9,<2; python_version >= '3.10'"
@@ -80,7 +82,7 @@ setup(
     install_requires=["wrapt>=1.14", "packaging>=20", "tomli>=1.1; python_version < '3.11'"],
     extras_require={
         **{
-            release + suffix: [vllm, transformers, *BESIDE_VLLM]
+            release + suffix: [vllm, transformers, *BESIDE_VLLM, *BESIDE_ONE.get(release, ())]
             for release, vllm in RELEASES.items()
             for suffix, transformers in TRANSFORMERS.items()
         },

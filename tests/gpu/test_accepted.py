@@ -24,9 +24,8 @@ def see(name, folder):
     requests = [{"prompt_token_ids": TEXT}, {"prompt_token_ids": [*TEXT, IMAGE, 5]}]
     if name != "pixtral":  # whose processor would need a tokenizer of its own
         image = {"multi_modal_data": {"image": picture(0)}}
-        prompt = (
-            {"prompt": "w5"} if name == "paligemma" else {"prompt_token_ids": [1, *slot, *TEXT]}
-        )
+        ids = [5, *slot, *TEXT]  # before a BOS token, stock 0.6.6 would put another
+        prompt = {"prompt": "w5"} if name == "paligemma" else {"prompt_token_ids": ids}
         requests.append({**prompt, **image})
     answers = [
         completions(llm.generate(own, sampling(max_tokens=3), use_tqdm=False)) for own in requests

@@ -7,11 +7,9 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import cache, partial
-from importlib.metadata import version
 from typing import Any, NamedTuple
 
-from packaging.version import Version
-
+from vllm_hijack.compat.dependencies import is_at
 from vllm_hijack.core.source import Sources
 
 _SERVED = re.compile(r"(?:(?:cmpl|embd)-\w+-(\d+)|chat(?:cmpl)?-.+?)(?:_parallel_sample_(\d+))?")
@@ -75,7 +73,7 @@ def has_guidance() -> bool:
 @cache
 def xgrammar_follows_root() -> bool:
     """The one that 0.7.3 pins takes `"$ref": "#"` for any value."""
-    return Version(version("xgrammar")) >= Version("0.1.18")
+    return not is_at("xgrammar", "<0.1.18")
 
 
 def guide_call(builder: Any, args: Any, kwargs: Any) -> GuideCall:
