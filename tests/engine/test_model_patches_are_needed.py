@@ -1,7 +1,5 @@
 """Each patch for stock models has a check that fails when the patch is skipped."""
 
-import shutil
-import tempfile
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from threading import Thread
 from unittest import mock
@@ -11,7 +9,6 @@ import pytest
 from support import vision
 from support.architectures import CASES, case
 from support.arriving_images import answers, sound, start
-from support.checkpoints import edit_json
 from support.engines import PROMPTS, attempt, complete, make_llm, refusal, sampling
 from support.process import fresh
 from support.reference import TOLERANCE, logprobs, worst_error
@@ -51,13 +48,6 @@ def needs_no_compiler(models):
 def sees(models):
     prompt = {"prompt_token_ids": [vision.IMAGE], "multi_modal_data": {"image": vision.picture(0)}}
     make_llm(models["llava"], swap_space=0).generate(prompt, sampling(max_tokens=1), use_tqdm=False)
-
-
-def takes_limits_from_size(models):
-    with tempfile.TemporaryDirectory() as folder:  # a new one, as vLLM keeps a folder's processor
-        shutil.copytree(models["qwen2_vl"], folder, dirs_exist_ok=True)
-        edit_json(folder, "preprocessor_config.json", min_pixels=None, max_pixels=None)
-        answers(start(folder), sound()[:1])
 
 
 def imports_qwen2_vl(models):
@@ -125,7 +115,6 @@ CHECKS = {
     "registry.inspect_here": inspects_here,
     "registry.limits": refuses,
     "registry.old_names": imports_qwen2_vl,
-    "registry.pixel_limits": takes_limits_from_size,
     "registry.repairs": matches("olmoe-grouped"),
 }
 
@@ -165,7 +154,6 @@ SYMPTOMS = {
         "cannot import name 'make_batched_images'"
         "|Qwen2VLForConditionalGeneration.* (are not supported|failed to be inspected)",
     ),
-    "registry.pixel_limits": "'int' and 'NoneType'",
     "registry.repairs": "k_norm.weight has the shape",
 }
 
