@@ -5,7 +5,7 @@ from __future__ import annotations
 import pkgutil
 from typing import Any
 
-from vllm_hijack import Capability, around, patch
+from vllm_hijack import Capability, around, layer, patch
 from vllm_hijack.compat import registry
 
 # By `distributed_executor_backend`.
@@ -93,9 +93,10 @@ def lazy_cache(original: Any, self: Any, num_blocks: int, device: str) -> Any:
     from vllm_hijack.runtime.device import is_host
 
     if not is_host(device):
-        # 0.8.5 gives each as a view, with which XLA would compile a first step unlike the later.
         made = original(self, num_blocks, device)
-        return [own.clone() for own in made] if made and made[0].is_xla else made
+        # 0.8.5 gives each as a view, with which XLA would compile a first step unlike the later.
+        is_static = layer.active_profile().supports(Capability.STATIC_SHAPES)
+        return [own.clone() for own in made] if is_static else made
     sizes = num_blocks, self.block_size, self.num_kv_heads, self.head_size
     shape = self.attn_backend.get_kv_cache_shape(*sizes)
     is_swap = hasattr(self, "gpu_cache")  # which is allocated first

@@ -9,7 +9,7 @@ from torch import Tensor
 from vllm_hijack.compat.layers import is_plain_norm
 from vllm_hijack.ops.triton import rowwise
 from vllm_hijack.ops.triton.rowwise import Norm
-from vllm_hijack.runtime.device import home
+from vllm_hijack.runtime.device import home, is_host
 
 Method = Callable[..., Any]
 
@@ -27,7 +27,7 @@ def norm_of(module: Any) -> Norm | None:
 def _is_home(x: Tensor) -> bool:
     """Beside a GPU, a probe runs these layers on the host. Triton's interpreter must not take
     them: it changes `triton.language` for good, and nothing compiles after that."""
-    return not x.is_cpu or home().type == "cpu"
+    return not x.is_cpu or is_host(home())
 
 
 def _normalise(norm: Norm, x: Tensor, residual: Tensor | None) -> Any:
