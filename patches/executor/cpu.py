@@ -151,7 +151,10 @@ def cpu_stack(original: Any) -> Any:
     expect=("d0450eea7503", "f16f603db65c"),
 )
 def cpu_sampler(original: Any) -> Any:
-    """Pick tokens straight from the logits, in a step that needs no table of probabilities."""
+    """Sample in one kernel, with no sort and no table of probabilities.
+
+    A step with beam search or speculation keeps vLLM's sampler, though without its sort.
+    """
     from vllm_hijack.runtime.cpu import sampler
 
     return sampler.forward(original)

@@ -14,6 +14,9 @@ from vllm_hijack.core.source import Sources
 
 _SERVED = re.compile(r"(?:(?:cmpl|embd)-\w+-(\d+)|chat(?:cmpl)?-.+?)(?:_parallel_sample_(\d+))?")
 
+#: On a step's `SamplingMetadata`: by a group's place in the step, its prompt's log-probabilities.
+PROMPT_SCORES = "prompt_scores"
+
 
 def token_ids(prompt: Any) -> list[Any]:
     """The ids of a processed prompt, the encoder's too. Text that is not yet tokenized has none."""

@@ -14,10 +14,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from vllm_hijack.compat.configs import keeps_only_paged_state
+from vllm_hijack.compat.requests import PROMPT_SCORES
 
 ROWS = 256
-#: On a step's `SamplingMetadata`: by a group's place in the step, its prompt's log-probabilities.
-_SCORES = "prompt_scores"
 
 
 def execute_model(self: Any, model_input: Any, *args: Any, original: Any, **kwargs: Any) -> Any:
@@ -66,7 +65,7 @@ def _compute_logits(compute: Any, adapters: Any, hidden: Any, step: Any) -> Any:
     if not kept:
         return None
     _keep_only(sampled, step)
-    setattr(step, _SCORES, scores)
+    setattr(step, PROMPT_SCORES, scores)
     return _apply_logits_processors(torch.cat(kept), step)
 
 
@@ -141,7 +140,7 @@ def get_logprobs(
     for _ in range(len(sample_results) - len(prompts)):  # with no row at all, vLLM gives one entry
         prompts.append(None)
         samples.append([])
-    for index, entries in getattr(sampling_metadata, _SCORES, {}).items():
+    for index, entries in getattr(sampling_metadata, PROMPT_SCORES, {}).items():
         prompts[index] = entries
     return prompts, samples
 

@@ -27,7 +27,7 @@ from vllm_hijack.ops.cpu.records import (
 
 class FeedForward:
     def __init__(self, mlp: Mlp) -> None:
-        self.dtype, self._hidden = mlp.down.weight.dtype, mlp.down.weight.shape[0]
+        self.dtype, self._hidden = mlp.down.dtype, mlp.down.weight.shape[0]
         self._record = mlp.record(self._hidden)
 
     def run(self, x: Tensor) -> Tensor:
@@ -58,7 +58,7 @@ class Layer:
         hidden, heads = parts.qkv.weight.shape[-1], parts.attention.heads
         needed = parts.before_attention.weight, parts.before_mlp.weight
         require(all(weight is not None for weight in needed), "a norm before each half of a layer")
-        self.dtype = parts.qkv.weight.dtype
+        self.dtype = parts.qkv.dtype
         self.hidden, self._positions = hidden, parts.rotary.table.shape[0]
         self._record = (
             parts.before_attention.record(hidden)

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Sequence
-from functools import cache
 
 import torch
 from torch import Tensor
 
-from vllm_hijack.ops.cpu import library
+from vllm_hijack.ops.cpu import library, tuning
 from vllm_hijack.ops.cpu.records import (
     ABSENT,
     ACTIVATIONS,
@@ -22,12 +20,11 @@ from vllm_hijack.ops.cpu.records import (
     Step,
     call,
     numbers,
+    packed,
     require,
     rows,
 )
-
-# From so many tokens on, arithmetic in bfloat16 makes up for torch's repacking of the weights.
-_MANY = 64
+from vllm_hijack.ops.quantised import Packed, Quantised
 
 
 def can_take(x: Tensor) -> bool:
@@ -36,14 +33,16 @@ def can_take(x: Tensor) -> bool:
     return floats and not torch.is_grad_enabled() and bool(library.entry_points())
 
 
-def multiplies_best(dtype: torch.dtype, tokens: int) -> bool:
-    """False where torch's product of such weights has more arithmetic at its command."""
-    return tokens < _MANY or dtype != torch.bfloat16 or not _torch_has_bfloat16()
+def multiplies_best(weight: torch.dtype | None, tokens: int) -> bool:
+    """False where torch is faster for weights of this dtype. Quantised ones have none."""
+    return weight != torch.bfloat16 or tokens < tuning.tuned().hand_over
 
 
-@cache
-def _torch_has_bfloat16() -> bool:
-    return bool(library.load().has_bfloat16() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+def may_round(weight: Tensor | Quantised, dtype: torch.dtype) -> bool:
+    """Whether a model in this dtype has the weights' inputs rounded, for a faster product."""
+    if isinstance(weight, Quantised):
+        return dtype != torch.float32
+    return weight.dtype == dtype == torch.bfloat16 and tuning.tuned().pairs
 
 
 def _matrix(x: Tensor) -> Tensor:
@@ -56,15 +55,26 @@ def _shaped(y: Tensor, like: Tensor) -> Tensor:
 
 
 def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, dtype: torch.dtype | None = None
+    x: Tensor, weight: Tensor | Quantised, bias: Tensor | None = None, dtype: torch.dtype | None = None
 ) -> Tensor:
     """`F.linear`, with float32 sums. The result has `dtype`, or else that of `x`."""
     flat = _matrix(x)
     (tokens, inputs), outputs = flat.shape, weight.shape[0]
     y = flat.new_empty(tokens, outputs, dtype=dtype)
-    layer = Linear(weight, bias).record(outputs, inputs)
+    layer = Linear(weight, bias, may_round(weight, x.dtype)).record(outputs, inputs)
     call("linear", layer, rows(flat, tokens, inputs), rows(y, tokens, outputs), numbers(tokens))
     return _shaped(y, x)
+
+
+def embed(ids: Tensor, table: Packed, dtype: torch.dtype) -> Tensor:
+    """`F.embedding`, for a quantised table whose inputs are in their own order."""
+    own = array("q", ids.flatten().tolist())
+    require(table.order is None, "a table in its own order")
+    if own and not 0 <= min(own) <= max(own) < table.rows:
+        raise IndexError(f"Tokens {min(own), max(own)} are outside a table of {table.rows}.")
+    y = ids.new_empty(len(own), table.inputs, dtype=dtype)
+    call("embed", packed(table), rows(y, *y.shape), numbers(own.buffer_info()[0], *y.shape))
+    return y.view(*ids.shape, table.inputs)
 
 
 def rms_norm(norm: Norm, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -116,15 +126,3 @@ def attend(
     tensors = rows(query, *wide) + rows(key, *narrow) + rows(value, *narrow) + rows(output, *wide)
     call("attention", layer, step.record(blocks, block_size), tensors)
     return output
-
-
-def pick(logits: Tensor, temperatures: Sequence[float], chances: Sequence[float]) -> list[int]:
-    """A token for each row: the likeliest at temperature 0, else the one at that quantile."""
-    logits = _matrix(logits)
-    count, width = logits.shape
-    require(width > 0, "logits to choose from")
-    require(len(temperatures) == len(chances) == count, "a temperature and a chance for each row")
-    arrays = array("d", temperatures), array("d", chances), array("q", [0] * count)
-    addresses = (values.buffer_info()[0] for values in arrays)
-    call("pick", rows(logits, count, width), numbers(*addresses, count, width))
-    return [int(token) for token in arrays[2]]

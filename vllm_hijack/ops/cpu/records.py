@@ -11,11 +11,13 @@ from array import array
 from collections.abc import Sequence
 from itertools import chain
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from vllm_hijack.ops.cpu import library
+from vllm_hijack.ops.quantised import Packed, Quantised
 
 #: By dtype: its number in `vector.h`, and its size.
 TYPES = {torch.float32: (0, 4), torch.bfloat16: (1, 2), torch.float16: (2, 2)}
@@ -60,14 +62,50 @@ def require(holds: object, what: str) -> None:
         raise ValueError(f"A kernel needs {what}.")
 
 
+def packed(part: Packed) -> bytes:
+    """`quantised.pack` makes every `Packed`, so its tensors fit its form."""
+    form, kinds = part.form, {**TYPES, torch.int8: (3, 1)}
+    require(part.low.is_cpu, "quantised weights on the CPU")
+
+    def address(tensor: Tensor | None) -> int:
+        return 0 if tensor is None else tensor.data_ptr()
+
+    scales = [(0, 0) if own is None else (own.data_ptr(), kinds[own.dtype][0]) for own in part.scaling]
+    places = address(part.low), address(part.high), *chain(*scales), address(part.order)
+    ceiling = 0 if form.fp8 else max(form.table, default=2**form.bits - 1)
+    sizes = part.rows, part.depth, form.bits, form.zero, part.group, form.span
+    return numbers(*places, *sizes, ceiling, bool(form.table)) + bytes(form.table or 16)
+
+
+_PARTS: WeakKeyDictionary[Quantised, array[int]] = WeakKeyDictionary()
+
+
 class Linear(NamedTuple):
-    weight: Tensor
+    weight: Tensor | Quantised
     bias: Tensor | None = None
+    #: Whether inputs may be rounded: to bfloat16 for such weights, and to bytes for quantised ones.
+    rounds: bool = False
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """That of weights which are not quantised."""
+        return getattr(self.weight, "dtype", None)
 
     def record(self, outputs: int, inputs: int) -> bytes:
         require(inputs > 0, "at least one input")
-        matrices = rows(self.weight, outputs, inputs) + rows(self.bias, outputs)
-        return matrices + numbers(outputs, inputs)
+        weight, rest = self.weight, rows(self.bias, outputs) + numbers(outputs, inputs)
+        if not isinstance(weight, Quantised):
+            dense = rows(weight, outputs, inputs)
+            paired = self.rounds and weight.dtype == torch.bfloat16 and inputs % 2 == 0
+            way = library.products()["pairs" if paired else "floats"]
+            return numbers(way) + dense + rest + numbers(0, 0, inputs)
+        require(weight.shape == (outputs, inputs), f"weights of shape {outputs, inputs}")
+        if weight not in _PARTS:
+            _PARTS[weight] = array("q", b"".join(map(packed, weight.parts)))
+        whole = self.rounds and not any(part.form.fp8 for part in weight.parts)
+        way = library.products()["bytes" if whole else "levels"]
+        parts = _PARTS[weight].buffer_info()[0], len(weight.parts)
+        return numbers(way) + ABSENT + rest + numbers(*parts, max(p.depth for p in weight.parts))
 
 
 class Norm(NamedTuple):

@@ -19,6 +19,10 @@ INLINE i64 room_for_mlp(const Mlp *mlp, i64 tokens) {
     return least(tokens, BLOCK) * mlp->gate_up.outputs;
 }
 
+INLINE i64 scratch_for_mlp(const Mlp *mlp, i64 tokens) {
+    return most(room_to_multiply(&mlp->gate_up, tokens), room_to_multiply(&mlp->down, tokens));
+}
+
 static void feed_forward(Team *team, const Mlp *mlp, Rows x, Rows y, i64 tokens, float *inner,
                          float *scratch) {
     Rows both = floats(inner, mlp->gate_up.outputs);

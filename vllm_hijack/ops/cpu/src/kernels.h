@@ -2,9 +2,7 @@
 // `decoder.py` has checked and packed in the same order, and a number of threads.
 //
 // A file that includes this one defines LANES, and KERNEL(name) to declare an entry point.
-#include "vector.h"
-#include "team.h"
-#include "matmul.h"
+#include "products.h"
 #include "rowwise.h"
 #include "attention.h"
 #include "decoder.h"
@@ -20,7 +18,21 @@ static void do_linear(Team *team, const void *arguments) {
     multiply(team, &c->linear, c->x, c->y, c->tokens, team->buffers[0]);
 }
 KERNEL(linear)(const LinearCall *c, int threads) {
-    return run(do_linear, c, threads, SIZES(room_to_multiply(c->tokens, c->linear.inputs)));
+    return run(do_linear, c, threads, SIZES(room_to_multiply(&c->linear, c->tokens)));
+}
+
+typedef struct {
+    Packed table;
+    Rows y;
+    const i64 *ids;
+    i64 tokens, width;
+} EmbedCall;
+static void do_embed(Team *team, const void *arguments) {
+    const EmbedCall *c = arguments;
+    EACH_OWN (t, team, c->tokens) read_row(&c->table, c->ids[t], c->y, t, c->width);
+}
+KERNEL(embed)(const EmbedCall *c, int threads) {
+    return run(do_embed, c, least(threads, c->tokens / 8), SIZES(0));
 }
 
 typedef struct {
@@ -88,9 +100,8 @@ static void do_mlp(Team *team, const void *arguments) {
     feed_forward(team, &c->mlp, c->x, c->y, c->tokens, team->buffers[0], team->buffers[1]);
 }
 KERNEL(mlp)(const MlpCall *c, int threads) {
-    i64 widest = most(c->mlp.gate_up.inputs, c->mlp.down.inputs);
     return run(do_mlp, c, threads,
-               SIZES(room_for_mlp(&c->mlp, c->tokens), room_to_multiply(c->tokens, widest)));
+               SIZES(room_for_mlp(&c->mlp, c->tokens), scratch_for_mlp(&c->mlp, c->tokens)));
 }
 
 typedef struct {
@@ -106,9 +117,9 @@ KERNEL(layers)(const LayersCall *all, int threads) {
     for (const LayerCall *c = all->calls; c < all->calls + all->count; c++) {
         const Layer *layer = &c->layer;
         i64 tokens = c->step.tokens, hidden = layer->qkv.inputs,
-            widest = most(hidden, most(layer->out.inputs, layer->mlp.down.inputs));
+            scratch = most(room_to_multiply(&layer->qkv, tokens), room_to_multiply(&layer->out, tokens));
         const i64 *own = SIZES(tokens * hidden, tokens * hidden, tokens * layer->qkv.outputs,
-                               room_for_mlp(&layer->mlp, tokens), room_to_multiply(tokens, widest),
+                               room_for_mlp(&layer->mlp, tokens), most(scratch, scratch_for_mlp(&layer->mlp, tokens)),
                                room_to_attend(&c->attention, &c->step));
         for (int i = 0; i < BUFFERS; i++) sizes[i] = most(sizes[i], own[i]);
     }
@@ -117,14 +128,17 @@ KERNEL(layers)(const LayersCall *all, int threads) {
 
 typedef struct {
     Rows logits;
-    const double *temperatures, *chances;
-    i64 *tokens, rows, width;
+    Entry *entries;
+    i64 each, width, count;
+    Draw draws[];
 } PickCall;
 static void do_pick(Team *team, const void *arguments) {
     const PickCall *c = arguments;
-    EACH_OWN (row, team, c->rows)
-        c->tokens[row] = pick(c->logits, row, c->width, c->temperatures[row], c->chances[row]);
+    float *scratch = team->buffers[0] + team->rank * room_to_pick(c->width);
+    for (i64 i; (i = claim(team)) < c->count;)
+        pick(c->logits, c->width, c->draws + i, c->entries + i * c->each, scratch);
 }
 KERNEL(pick)(const PickCall *c, int threads) {
-    return run(do_pick, c, least(threads, c->rows), SIZES(0));
+    threads = most(least(threads, c->count), 1);
+    return run(do_pick, c, threads, SIZES(threads * room_to_pick(c->width)));
 }

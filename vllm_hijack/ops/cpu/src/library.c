@@ -19,10 +19,13 @@ int has_avx512(void) {
            __builtin_cpu_supports("avx512bw");
 }
 
-// Whether it multiplies bfloat16 itself, in vectors or in AMX's tiles.
-int has_bfloat16(void) {
-    unsigned a = 0, b, c, d;
-    __get_cpuid_count(7, 1, &a, &b, &c, &d);
-    return has_avx512() && a >> 5 & 1;
+static int has_bit(int leaf, int in_c, int bit) {
+    unsigned a = 0, b, c = 0, d;
+    __get_cpuid_count(7, leaf, &a, &b, &c, &d);
+    return (in_c ? c : a) >> bit & 1;
 }
+
+int has_avx2_vnni(void) { return has_avx2() && has_bit(1, 0, 4); }
+int has_avx512_vnni(void) { return has_avx512() && has_bit(0, 1, 11); }
+int has_avx512_bf16(void) { return has_avx512() && has_bit(1, 0, 5); }
 #endif

@@ -2,20 +2,14 @@
 //
 // Few rows are bound by memory: each weight is read once, into dot products. With more, the lanes
 // of a vector are tokens, and a weight is widened once and broadcast to all of them.
-
-typedef struct {
-    Rows weight, bias;
-    i64 outputs, inputs;
-} Linear;
+//
+// With PAIRS, inputs are rounded to bfloat16, and two of them or two weights pass as one float.
 
 enum {
     FEW = LANES == 8 ? 4 : 6,         // the most rows that take dot products
-    PANEL = 2 * LANES,                // tokens in a tile
     TILE_ROWS = LANES == 8 ? 6 : 12,  // weights' rows in a tile: its sums fill 3/4 of the registers
     BAND = 12,                        // weights' rows that are widened together
-    CHUNK = 48,    // weights' rows that share a panel while it is in the L1 cache
-    DEPTH = 320,   // the most inputs of such a panel
-    BLOCK = 128,   // tokens that share one reading of the weights
+    DEPTH = 320,   // the most inputs of a panel, which stays in the L1 cache for a CHUNK of rows
     AHEAD = 1536,  // bytes between a read of weights and the prefetch before it
 };
 
@@ -47,17 +41,18 @@ INLINE void dots(i64 type, i64 count, __m128 *out, const float *x, i64 stride, c
         BY_TYPE(type, dots_as, 3, out, x, stride, rows, n, ahead);
 }
 
-static void put_outputs(const Linear *linear, Rows y, i64 token, i64 first, float *values, i64 n) {
-    if (linear->bias.data) {
-        float bias[CHUNK];
-        widen(bias, linear->bias, 0, first, n, n);
-        for (i64 i = 0; i < n; i++) values[i] += bias[i];
-    }
-    narrow(y, token, first, values, n);
-}
-
 static void multiply_few(Team *team, const Linear *linear, Rows x, Rows y, i64 tokens,
                          float *wide) {
+#ifdef PAIRS  // so that a token's result doesn't depend on how many others there are
+    if (x.type != BF16) {
+        Rows rounded = {(char *)(wide + FEW * linear->inputs), 2 * linear->inputs, BF16};
+        EACH_OWN (t, team, tokens) {
+            widen(wide + t * linear->inputs, x, t, 0, linear->inputs, 0);
+            narrow(rounded, t, 0, wide + t * linear->inputs, linear->inputs);
+        }
+        x = rounded;
+    }
+#endif
     if (x.type != F32) {
         EACH_OWN (t, team, tokens) widen(wide + t * linear->inputs, x, t, 0, linear->inputs, 0);
         meet(team);
@@ -127,8 +122,16 @@ static void pack(Team *team, float *panels, Rows x, i64 tokens, i64 inputs) {
     EACH_OWN (task, team, count_of(tokens, PANEL) * runs) {
         i64 first = task / runs * PANEL, k = task % runs * RUN, n = least(RUN, padded - k);
         float wide[PANEL][RUN] ALIGNED, *to = panels + first * padded + k * PANEL;
-        for (int t = 0; t < PANEL; t++)
-            widen(wide[t], x, first + t, k, first + t < tokens ? least(n, inputs - k) : 0, n);
+        for (int t = 0; t < PANEL; t++) {
+            i64 real = first + t < tokens ? least(n, inputs - k) : 0;
+#ifdef PAIRS
+            float both[2 * RUN] ALIGNED;
+            widen(both, x, first + t, 2 * k, 2 * real, 2 * n);
+            narrow((Rows){(char *)wide[t], 0, BF16}, 0, 0, both, 2 * n);
+#else
+            widen(wide[t], x, first + t, k, real, n);
+#endif
+        }
         for (i64 i = 0; i < n; i += 8)
             for (int t = 0; t < PANEL; t += 8)
                 transpose_8x8(to + i * PANEL + t, PANEL, wide[t] + i, RUN);
@@ -170,29 +173,22 @@ static void multiply_chunk(const Linear *linear, const float *panels, Rows y, i6
     }
 }
 
-// The floats of scratch that `multiply` needs.
-INLINE i64 room_to_multiply(i64 tokens, i64 inputs) {
-    return round_up(least(tokens, BLOCK), PANEL) * round_up(inputs, 8);
-}
-
-static void multiply(Team *team, const Linear *linear, Rows x, Rows y, i64 tokens, float *scratch) {
+INLINE void multiply_dense(Team *team, const Linear *linear, Rows x, Rows y, i64 tokens,
+                           float *scratch) {
+    if (tokens <= FEW) return multiply_few(team, linear, x, y, tokens, scratch);
+#ifdef PAIRS
+    Linear paired = *linear;
+    paired.weight.type = F32, paired.inputs /= 2, linear = &paired;
+#endif
     i64 outputs = linear->outputs,
         unit = least(CHUNK, round_up(count_of(outputs, 4 * team->size), BAND));
-    for (i64 done = 0; done < tokens; done += BLOCK) {
-        i64 n = least(BLOCK, tokens - done);
-        if (n <= FEW) {
-            multiply_few(team, linear, from(x, done, 0), from(y, done, 0), n, scratch);
-            break;
-        }
-        pack(team, scratch, from(x, done, 0), n, linear->inputs);
-        // Each member claims a chunk ahead, so that it knows which weights to fetch meanwhile.
-        for (i64 first = team->rank * unit, next; first < outputs; first = next) {
-            next = least((team->size + claim(team)) * unit, outputs);
-            Coming coming = {at(linear->weight, next, 0),
-                             at(linear->weight, least(next + unit, outputs), 0)};
-            multiply_chunk(linear, scratch, from(y, done, 0), n, first,
-                           least(unit, outputs - first), &coming);
-        }
-        meet(team);
+    pack(team, scratch, x, tokens, linear->inputs);
+    // Each member claims a chunk ahead, so that it knows which weights to fetch meanwhile.
+    for (i64 first = team->rank * unit, next; first < outputs; first = next) {
+        next = least((team->size + claim(team)) * unit, outputs);
+        Coming coming = {at(linear->weight, next, 0),
+                         at(linear->weight, least(next + unit, outputs), 0)};
+        multiply_chunk(linear, scratch, y, tokens, first, least(unit, outputs - first), &coming);
     }
+    meet(team);
 }

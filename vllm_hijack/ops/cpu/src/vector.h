@@ -1,4 +1,4 @@
-// Vectors of LANES floats, and rows of 16- or 32-bit numbers. All arithmetic is in float32.
+// Vectors of LANES floats, and rows of 16- or 32-bit numbers. All sums are in float32.
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
@@ -14,13 +14,29 @@ typedef int32_t ivec __attribute__((vector_size(4 * LANES), aligned(4), may_alia
 // sum += a * b, in place and in order. Left to itself, GCC moves a tile's sums about and spills
 // some.
 #if LANES == 8 || defined(__AVX512F__)
-#define ACCUMULATE(sum, a, b) \
-    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
+#define IN_ORDER(sum) __asm__ volatile("" : "+v"(sum))
+#define FUSED(sum, a, b) __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
 #else
-#define ACCUMULATE(sum, a, b) ((sum) += (a) * (b))
+#define IN_ORDER(sum)
+#define FUSED(sum, a, b) ((sum) += (a) * (b))
+#endif
+#ifdef PAIRS  // each lane of `a` and `b` is two bfloat16 numbers
+#define ACCUMULATE(sum, a, b)                                                        \
+    do {                                                                             \
+        (sum) = (vec)_mm512_dpbf16_ps((__m512)(sum), (__m512bh)(a), (__m512bh)(b)); \
+        IN_ORDER(sum);                                                               \
+    } while (0)
+#else
+#define ACCUMULATE FUSED
 #endif
 
-enum { F32, BF16, F16 };
+#if LANES == 16
+#define ON_INTEGERS(name, a, b) ((ivec)_mm512_##name((__m512i)(a), (__m512i)(b)))
+#else
+#define ON_INTEGERS(name, a, b) ((ivec)_mm256_##name((__m256i)(a), (__m256i)(b)))
+#endif
+
+enum { F32, BF16, F16, I8 };
 
 // A matrix whose rows are dense and `stride` bytes apart. An absent one has no data.
 typedef struct {
@@ -114,6 +130,15 @@ INLINE vec choose(ivec mask, vec yes, vec no) {
     return (vec)(((ivec)yes & mask) | ((ivec)no & ~mask));
 }
 INLINE vec larger(vec a, vec b) { return choose(b > a, b, a); }
+
+INLINE int any(ivec mask) {
+    union {
+        ivec whole;
+        __m256i halves[LANES / 8];
+    } parts = {mask};
+    __m256i both = parts.halves[0] | parts.halves[LANES / 8 - 1];
+    return !_mm256_testz_si256(both, both);
+}
 
 INLINE ivec lane_numbers(void) {
     static const int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
