@@ -7,11 +7,10 @@ from functools import partial
 from typing import Any
 
 from vllm_hijack import Capability, layer, patch
-from vllm_hijack.core.errors import UnsupportedError
+from vllm_hijack.runtime.experts import run, run_layer
 
 _kernel = partial(patch, how="replace", needs=Capability.PORTABLE_RUNTIME)
 _MODULE = "vllm.model_executor.layers.fused_moe.fused_moe"
-_OF_THE_MIX = ("activation", "apply_router_weight_on_input", "expert_map", "global_num_experts")
 
 
 def _op(name: str) -> Any:
@@ -50,7 +49,7 @@ def experts(original: Any) -> Any:
     ) -> Any:
         if w1.dtype != hidden_states.dtype:
             return original(hidden_states, w1, w2, topk_weights, topk_ids, **options)
-        return _mixed(mix, options, hidden_states, w1, w2, topk_weights, topk_ids)
+        return run(mix, options, hidden_states, w1, w2, topk_weights, topk_ids)
 
     return fused_experts
 
@@ -66,21 +65,6 @@ def expert_layer(original: Any) -> Any:
     mix = _op("mix")
 
     def apply(self: Any, layer: Any, x: Any, **options: Any) -> Any:
-        routing = {key: own for key, own in options.items() if key not in _OF_THE_MIX}
-        chosen = layer.select_experts(hidden_states=x, **routing)
-        return _mixed(mix, options, x, layer.w13_weight, layer.w2_weight, *chosen)
+        return run_layer(mix, layer, x, (layer.w13_weight, layer.w2_weight), options)
 
     return apply
-
-
-def _mixed(
-    mix: Any, options: dict[str, Any], x: Any, w1: Any, w2: Any, weights: Any, ids: Any
-) -> Any:
-    if (activation := options.get("activation", "silu")) != "silu":
-        raise UnsupportedError(
-            f"vLLM's class has experts with the activation {activation}, which the portable "
-            "runtime lacks. Set VLLM_HIJACK_ROUTE=transformers."
-        )
-    if options.get("apply_router_weight_on_input"):  # vLLM allows one expert for each token then
-        x, weights = x * weights.to(x.dtype), weights.new_ones(weights.shape)
-    return mix(x, w1, w2, weights, ids)

@@ -49,7 +49,7 @@ def entries(file: str, safe: bool) -> list[Entry]:
     try:
         return list((_of_safetensors if safe else _of_pickle)(file))
     except Exception as error:  # each reader has several kinds of its own
-        raise UnsupportedError(f"The weights file {file} {_fault(file, error)}") from None
+        raise UnsupportedError(f"The weights file {file} {fault_of(file, error)}") from None
 
 
 def _of_safetensors(file: str) -> Iterator[Entry]:
@@ -70,7 +70,7 @@ def _of_pickle(file: str) -> Iterator[Entry]:
         yield name, list(tensor.shape), partial(lambda name: state()[name], name)
 
 
-def _fault(file: str, error: Exception) -> str:
+def fault_of(file: str, error: Exception) -> str:
     try:
         with open(file, "rb") as stream:
             start = stream.read(len(LFS_POINTER))

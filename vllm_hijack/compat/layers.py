@@ -32,6 +32,12 @@ def method_of(embedding: Any) -> Any:
     return getattr(embedding, "linear_method", None) or embedding.quant_method
 
 
+def set_method(layer: Any, method: Any) -> None:
+    """Give a linear layer, an embedding or a layer of experts another way to use its weights."""
+    layer._modules.pop("quant_method", None)  # that of experts is a module
+    vars(layer)["linear_method" if "linear_method" in vars(layer) else "quant_method"] = method
+
+
 def gathers_to_all(logits_processor: Any) -> bool:
     """Whether every rank gets the logits, as where each runs an engine of its own."""
     own = vars(logits_processor)

@@ -36,6 +36,7 @@ class Capability:
     PIPELINE_PARALLEL: ClassVar[Capability]
     RAY: ClassVar[Capability]
     QUANTIZATION: ClassVar[Capability]
+    PACKED_WEIGHTS: ClassVar[Capability]
     FP8_KV_CACHE: ClassVar[Capability]
     STATE_SPACE: ClassVar[Capability]
     BLOCK_SPARSE: ClassVar[Capability]
@@ -70,6 +71,7 @@ BUILT_IN = (
     Capability("pipeline_parallel", "Pipeline parallelism"),
     Capability("ray", "Workers on Ray"),
     Capability("quantization", "Quantised weights"),
+    Capability("packed_weights", "Quantised weights on our kernels, and not by vLLM's methods"),
     Capability("fp8_kv_cache", "An 8-bit KV cache"),
     Capability("state_space", "State-space layers, as in Jamba"),
     Capability("block_sparse", "Block-sparse attention, as in Phi-3-small"),

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
+    from vllm_hijack.checkpoint.quantised.scheme import Scheme
     from vllm_hijack.models.backend.plan import Plan
     from vllm_hijack.models.pooling.recipe import Recipe
     from vllm_hijack.models.vision.plan import Vision
@@ -66,6 +67,8 @@ class Facts:
     """In the order in which they become known. A draft model has facts of its own."""
 
     download_dir: str | None = None
+    #: Set where quantised weights run on our kernels. vLLM then takes the model for a plain one.
+    scheme: Scheme | None = None
     #: Set for an engine that gives vectors or scores, unless its class is a plugin's.
     pooling: Recipe | None = None
     #: Set for a model that takes images on the backend, or else why this one can't.

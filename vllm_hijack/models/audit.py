@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, Callable
 
 import torch
 
+from vllm_hijack.checkpoint.quantised.stored import Stored
 from vllm_hijack.checkpoint.tensors import HEAD, Check, changes_nothing
 from vllm_hijack.compat import configs
 from vllm_hijack.core.errors import some
@@ -90,6 +92,8 @@ class _Watched(torch.Tensor):
 
     @classmethod
     def of(cls, tensor: torch.Tensor, label: str, unread: set[str]) -> torch.Tensor:
+        if isinstance(tensor, Stored):
+            return tensor.watched(partial(unread.discard, label))
         watched: Any = tensor.as_subclass(cls)
         watched.label, watched.unread = label, unread
         return watched

@@ -36,6 +36,8 @@ class Marks:
         self._scales: dict[str, torch.Tensor] = {}
         self._marked = set()
         for name, data in _required(model):
+            if data.is_meta:
+                continue
             self._marked.add(name)
             if name.endswith(_SCALES):
                 self._scales[name] = data.clone()
@@ -50,7 +52,7 @@ class Marks:
                 if left.all() or (data.dim() > 1 and left.any()):
                     names.append(name)
                 data.copy_(torch.where(left, self._scales[name], data))
-            elif name in self._marked and any(map(_is_marked, _lines(data))):
+            elif data.is_meta or (name in self._marked and any(map(_is_marked, _lines(data)))):
                 names.append(name)
         return names
 
@@ -77,8 +79,8 @@ def _required(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
             continue  # GGUF's parameters have no shape before they are loaded
         owner, _, leaf = name.rpartition(".")
         method = getattr(model.get_submodule(owner), "quant_method", None)
-        data = parameter.data
-        if data.numel() and not data.is_meta and (method is None or _needs(method, leaf)):
+        data = parameter.data  # which has no values while it is `Awaited`
+        if data.numel() and not parameter.is_meta and (method is None or _needs(method, leaf)):
             yield name, data.view(torch.uint8) if data.element_size() == 1 else data
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Callable
+
 import torch
 from torch.nn.functional import linear, silu
 
@@ -29,15 +31,33 @@ def mix(
         down: `[experts, hidden, inner]`.
         weights, chosen: `[tokens, count]`.
     """
+
+    def expert(number: int, rows: torch.Tensor) -> torch.Tensor:
+        return linear(swiglu(linear(rows, gate_up[number])), down[number])
+
+    return each_on_its_tokens(expert, x, weights, chosen)
+
+
+def swiglu(both: torch.Tensor) -> torch.Tensor:
+    gate, up = both.chunk(2, -1)
+    return silu(gate) * up
+
+
+def each_on_its_tokens(
+    expert: Callable[[int, torch.Tensor], torch.Tensor],
+    x: torch.Tensor,
+    weights: torch.Tensor,
+    chosen: torch.Tensor,
+) -> torch.Tensor:
+    """`expert` takes an expert's number and its rows of `x`."""
     experts, order = chosen.flatten().sort()
     sizes = torch.bincount(experts).tolist()
     tokens = (order // chosen.shape[1]).split(sizes)
     shares = weights.flatten()[order, None].float().split(sizes)
     output = torch.zeros_like(x, dtype=torch.float32)
-    for expert, (rows, share) in enumerate(zip(tokens, shares)):
+    for number, (rows, share) in enumerate(zip(tokens, shares)):
         if len(rows):
-            gate, up = linear(x[rows], gate_up[expert]).chunk(2, -1)
-            output.index_add_(0, rows, linear(silu(gate) * up, down[expert]) * share)
+            output.index_add_(0, rows, expert(number, x[rows]) * share)
     return output.to(x.dtype)
 
 

@@ -14,6 +14,7 @@ from vllm_hijack.core import settings
 from vllm_hijack.core.facts import facts_of
 from vllm_hijack.runtime import cache, distributed
 from vllm_hijack.runtime.device import free_memory, is_host, open_device
+from vllm_hijack.runtime.quantised import bytes_of
 
 from vllm.model_executor import set_random_seed
 
@@ -62,7 +63,7 @@ def _room(worker: Any) -> int | None:
     free, core = free_memory(worker.device), layer.active_profile().limits.core_memory_gib
     asked_own_device = free is not None and worker.device.type == worker.device_config.device_type
     if core and not asked_own_device:
-        weights = sum(p.numel() * p.element_size() for p in worker.model_runner.model.parameters())
+        weights = sum(map(bytes_of, worker.model_runner.model.parameters()))
         return max(int(core * cache.GIB) - weights, 0)
     if free is not None and is_host(worker.device):
         return max(free - cache.promised_bytes(), 0) // distributed.GROUPS.workers_on_host

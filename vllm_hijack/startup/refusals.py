@@ -8,6 +8,7 @@ from enum import Flag, auto
 from typing import Any, Callable, NamedTuple
 
 from vllm_hijack import families, layer
+from vllm_hijack.checkpoint import files
 from vllm_hijack.compat import configs, registry, scheduling
 from vllm_hijack.core.capability import Capability as Can
 from vllm_hijack.core.errors import UnsupportedError
@@ -175,6 +176,15 @@ def by_route(engine: Any, model: Any) -> Plan | None:
         cause = f"{name} keeps its own cache, because {why}. That rules out"
         _refuse(cause, _on(OWN_CACHE, engine), fix)
     return plan
+
+
+def by_load_format(model_config: Any, load_config: Any) -> None:
+    scheme, form = facts_of(model_config).scheme, load_config.load_format
+    if scheme and not (form == "gguf" if scheme.method == "gguf" else form in files.FORMATS):
+        raise UnsupportedError(
+            f"With load_format={getattr(form, 'value', form)}, {model_config.model} can't be "
+            f"quantised as {scheme.method}. Leave out load_format, or quantization."
+        )
 
 
 def by_static_shapes(engine: Any) -> None:

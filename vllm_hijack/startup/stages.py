@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import copy
 import inspect
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -85,6 +85,7 @@ def read_config(original: Any, model: Any, trust_remote_code: bool, *a: Any, **k
     from vllm_hijack.models.native.configs import lent_to_transformers
 
     from vllm.transformers_utils.config import ConfigFormat
+    from vllm.transformers_utils.utils import check_gguf_file
 
     if on("platform.quiet_start"):
         quiet.install()
@@ -95,8 +96,14 @@ def read_config(original: Any, model: Any, trust_remote_code: bool, *a: Any, **k
         for given in (call.arguments, call.arguments.get("kwargs", {})):
             given.update(values.as_meant(given, source="the engine's arguments"))
     lent = lent_to_transformers() if on("config.native_classes") else nullcontext()
-    with lent, setting(FOR_VLLM, True), values.naming_transformers_5():
+    with ExitStack() as stack, lent, setting(FOR_VLLM, True), values.naming_transformers_5():
+        if is_gguf := on("quantisation.gguf") and check_gguf_file(model):
+            from vllm_hijack.checkpoint.quantised.gguf_file import opened
+
+            call.arguments["model"] = stack.enter_context(opened(str(model)).config_folder())
         config = original(*call.args, **call.kwargs, **where)
+    if is_gguf:
+        config.name_or_path = str(model)
     if on("registry.kernel_names") and not trust_remote_code:
         remote.drop_kernel_names(config)
     # From 0.6.4 the rope arguments are among the keywords.
@@ -151,11 +158,14 @@ def choose_context(original: Any, hf_config: Any, *args: Any, **kwargs: Any) -> 
 
 def choose_route(original: Any, self: Any, limit_mm_per_prompt: Any) -> Any:
     """7. Choose the model's task and its class, before vLLM first asks its registry."""
+    from vllm_hijack.checkpoint.quantised import scheme
     from vllm_hijack.models import resolve
     from vllm_hijack.models.pooling import choice as pooling
     from vllm_hijack.startup import vision
 
     facts_of(self).download_dir = DOWNLOAD_DIR.get()
+    if on("quantisation.weights"):
+        scheme.settle(self)
     with exported(_FORK_SAFE):
         if on("pooling.models"):
             pooling.settle(self, ARGUMENTS.get())
@@ -234,6 +244,8 @@ def check_engine(original: Any, self: Any) -> None:
             refusals.by_static_shapes(self)
         if on("registry.limits"):
             refusals.by_class(self, own)
+        if facts_of(own).scheme:
+            refusals.by_load_format(own, self.load_config)
         if on("registry.weight_files"):
             files.check_early(own, self.load_config)
     if on("serving.arrival"):
@@ -293,13 +305,15 @@ def load_model(original: Any, **parts: Any) -> Any:
 def build_model(original: Any, *args: Any, **kwargs: Any) -> Any:
     """12. Build the class that registry.resolve gives, and set up the way in for its tensors.
 
-    They pass the repairs, then the older layout, and then the check of shapes and the audit, which
-    see the class's own names. A trainer's tensors are checked before all that.
+    Those of a quantised matrix are joined first. They pass the repairs, then the older layout, and
+    then the check of shapes and the audit, which see the class's own names. A trainer's tensors are
+    checked before all that.
     """
     from vllm_hijack.checkpoint.values import naming_sizes
     from vllm_hijack.compat import attention
     from vllm_hijack.models import audit, repairs, resolve, rotary, shapes, updates, weights
     from vllm_hijack.models.pooling.pooler import Pooler
+    from vllm_hijack.models.quantised import loading
 
     given = configs.given_to(original, args, kwargs)
     config, outermost = given.model_config, configs.is_outermost(given)
@@ -307,8 +321,10 @@ def build_model(original: Any, *args: Any, **kwargs: Any) -> Any:
     if on("registry.repairs") and outermost:
         rotary.forget_shared()
     naming = naming_sizes(config.hf_text_config) if on("registry.shapes") else nullcontext()
+    packs = partial(setting, loading.BUILDING, bool(facts_of(config).scheme))
     with (
         naming,
+        packs(),
         repairs.pretending(families.by_module(module), config) if module else nullcontext(),
     ):
         model = original(*args, **kwargs)
@@ -329,9 +345,11 @@ def build_model(original: Any, *args: Any, **kwargs: Any) -> Any:
         build = repairs.Build(
             model, config.hf_config, given.cache_config, configs.quant_config(given)
         )
-        with attention.building(given):
+        with attention.building(given), packs():
             build.repair(families.by_module(module))
             rotary.set_rotary(model, config, families.by_module(module))
+    if outermost and facts_of(config).scheme:
+        loading.prepare(model, given)
     if outermost:
         _fit_attention(model, given)
     if on("pooling.models") and outermost and (recipe := facts_of(config).pooling):

@@ -9,6 +9,9 @@ import torch
 
 from vllm_hijack import layer
 from vllm_hijack.models.backend.census import is_altered
+from vllm_hijack.models.quantised.awaited import Awaited
+from vllm_hijack.ops.moe import each_on_its_tokens
+from vllm_hijack.runtime.quantised import matrices_of, product
 
 _GPT_OSS = ("transformers.models.gpt_oss.modeling_gpt_oss", "GptOssExperts")
 _LLAMA_4 = ("transformers.models.llama4.modeling_llama4", "Llama4TextExperts")
@@ -64,7 +67,38 @@ def clamped_in(model: Any) -> list[Any]:
 
 def fuse(model: Any) -> None:
     for module in clamped_in(model):
-        module.forward = partial(_forward, module)
+        if not isinstance(module.down_proj, Awaited):
+            module.forward = partial(_forward, module)
+
+
+def await_quantised(model: Any) -> None:
+    """Let gpt-oss's experts, which are no layers of vLLM's, stay quantised too."""
+    for module in model.modules():
+        if _class_of(module) == _GPT_OSS:
+            for name in ("gate_up_proj", "down_proj"):
+                setattr(module, name, Awaited.like(getattr(module, name), transposed=True))
+            module.forward = partial(_one_by_one, module)
+
+
+def _one_by_one(
+    self: Any, hidden_states: torch.Tensor, router_indices: Any, routing_weights: Any
+) -> torch.Tensor:
+    gate_up, down = (matrices_of(own) or own.mT for own in (self.gate_up_proj, self.down_proj))
+
+    def expert(number: int, rows: torch.Tensor) -> torch.Tensor:
+        both = product(rows, gate_up[number], self.gate_up_proj_bias[number])
+        gate, up = both[:, ::2].clamp(max=self.limit), both[:, 1::2].clamp(-self.limit, self.limit)
+        gated = (up + 1) * (gate * torch.sigmoid(gate * self.alpha))
+        return product(gated, down[number], self.down_proj_bias[number])
+
+    weights = _of_the_chosen(self, router_indices, routing_weights)
+    mixed = each_on_its_tokens(expert, hidden_states.flatten(0, -2), weights, router_indices)
+    return mixed.view_as(hidden_states)
+
+
+def _of_the_chosen(self: Any, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """transformers 4 gives a weight for every expert."""
+    return weights if hasattr(self, "has_gate") else weights.gather(1, chosen)
 
 
 def _forward(
@@ -74,7 +108,6 @@ def _forward(
 
     matrices = self.gate_up_proj.mT, self.down_proj.mT
     clamped = Clamped(self.gate_up_proj_bias, self.down_proj_bias, self.alpha, self.limit)
-    if not hasattr(self, "has_gate"):  # transformers 4 gives a weight for every expert
-        routing_weights = routing_weights.gather(1, router_indices)
-    mixed = mix(hidden_states, *matrices, routing_weights, router_indices, clamped)
+    weights = _of_the_chosen(self, router_indices, routing_weights)
+    mixed = mix(hidden_states, *matrices, weights, router_indices, clamped)
     return mixed.view_as(hidden_states)

@@ -18,10 +18,11 @@ from vllm_hijack.compat.configs import also_from_vllm_config
 from vllm_hijack.compat.layers import gathers_to_all
 from vllm_hijack.core.errors import UnsupportedError
 from vllm_hijack.core.facts import States
-from vllm_hijack.models.backend import mixers, own_cache, packed, stages, swaps, weights
+from vllm_hijack.models.backend import experts, mixers, own_cache, packed, stages, swaps, weights
 from vllm_hijack.models.backend.build import build_empty
 from vllm_hijack.models.backend.names import Names
 from vllm_hijack.models.backend.plan import Plan, pattern_of
+from vllm_hijack.models.quantised.loading import BUILDING
 from vllm_hijack.models.vision import blocks, tiles
 from vllm_hijack.models.vision.plan import Sights, Vision
 from vllm_hijack.models.vision.processor import Processor
@@ -62,6 +63,8 @@ class TransformersModel(nn.Module):
         names = Names(model)
         self._leave_out(model)
         swaps.swap(model, self.plan, quant_config)
+        if BUILDING.get():
+            experts.await_quantised(model)
         weights.allocate(model)
         vars(self).update(hf_model=model, loader=weights.Loader(model, names))
         for key in ("_modules", "_parameters", "_buffers"):

@@ -16,6 +16,7 @@ from vllm_hijack.models.backend import experts, sharding
 from vllm_hijack.models.backend.mixers import ROWS
 from vllm_hijack.models.backend.plan import Plan, pattern_of
 from vllm_hijack.models.experts import make_experts
+from vllm_hijack.runtime.quantised import matrices_of
 
 from vllm.distributed import get_tensor_model_parallel_world_size, tensor_model_parallel_all_gather
 from vllm.model_executor.layers.linear import (
@@ -49,7 +50,7 @@ class _Embedding(VocabParallelEmbedding, nn.Embedding):
     """Goes beneath a model's own subclass of `nn.Embedding`, such as one that scales its rows."""
 
     def forward(self, input_: torch.Tensor) -> Any:
-        if self.tp_size > 1:
+        if self.tp_size > 1 or matrices_of(self.weight):
             return super().forward(input_)
         # vLLM's widens the ids to 64 bits, which Neuron's compiler lacks.
         return nn.functional.embedding(input_, self.weight)

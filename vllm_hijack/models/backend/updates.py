@@ -9,6 +9,7 @@ from torch import Tensor
 from vllm_hijack.checkpoint.tensors import changes_nothing
 from vllm_hijack.models.updates import Misfit
 from vllm_hijack.models.weights import Weights
+from vllm_hijack.runtime.quantised import matrices_of
 
 
 class OnBackend:
@@ -27,7 +28,11 @@ class OnBackend:
         if tensor.shape != (wanted := names.whole[own].shape):
             raise Misfit.of_shape(tensor.shape, wanted)
         target = loader.target_of(next(names.unstacked(own, names.whole[own]))[0])
-        if target is None or (target.element_size() == 1 and tensor.element_size() > 1):
+        if (
+            target is None
+            or matrices_of(target)
+            or (target.element_size() == 1 and tensor.element_size() > 1)
+        ):
             raise Misfit("is quantised in this engine. Start a new engine with the new weights")
         return (own,)
 

@@ -55,7 +55,10 @@ def _shaped(y: Tensor, like: Tensor) -> Tensor:
 
 
 def linear(
-    x: Tensor, weight: Tensor | Quantised, bias: Tensor | None = None, dtype: torch.dtype | None = None
+    x: Tensor,
+    weight: Tensor | Quantised,
+    bias: Tensor | None = None,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`F.linear`, with float32 sums. The result has `dtype`, or else that of `x`."""
     flat = _matrix(x)

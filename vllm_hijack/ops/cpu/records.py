@@ -70,7 +70,9 @@ def packed(part: Packed) -> bytes:
     def address(tensor: Tensor | None) -> int:
         return 0 if tensor is None else tensor.data_ptr()
 
-    scales = [(0, 0) if own is None else (own.data_ptr(), kinds[own.dtype][0]) for own in part.scaling]
+    scales = [
+        (0, 0) if own is None else (own.data_ptr(), kinds[own.dtype][0]) for own in part.scaling
+    ]
     places = address(part.low), address(part.high), *chain(*scales), address(part.order)
     ceiling = 0 if form.fp8 else max(form.table, default=2**form.bits - 1)
     sizes = part.rows, part.depth, form.bits, form.zero, part.group, form.span

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from vllm_hijack.compat.attention import IS_GIVEN_STEP, current, is_causal, step_in
 from vllm_hijack.compat.layers import is_plain_norm
 from vllm_hijack.ops.cpu import decoder, kernels, records
-from vllm_hijack.runtime import packed_qkv
+from vllm_hijack.runtime import packed_qkv, quantised
 from vllm_hijack.runtime.cpu import layers
 from vllm_hijack.runtime.cpu.attention import CpuAttention, CpuMetadata
 
@@ -48,9 +48,12 @@ def _comes_from(home: str, owner: Any, method: str) -> bool:
 
 def _linear(module: Any) -> records.Linear:
     _expect(type(module) in _LINEARS and not module.skip_bias_add)
-    _expect(_comes_from(layers.__name__, module.quant_method, "apply"))
-    _expect(get_tensor_model_parallel_world_size() == 1 and records.is_dense(module.weight))
-    return records.Linear(module.weight, module.bias)
+    weight: Any = (quantised.matrices_of(module.weight) or [module.weight])[0]
+    is_plain = weight is module.weight
+    _expect(_comes_from((layers if is_plain else quantised).__name__, module.quant_method, "apply"))
+    _expect(get_tensor_model_parallel_world_size() == 1)
+    _expect(records.is_dense(module.weight) if is_plain else module.weight.is_cpu)
+    return records.Linear(weight, module.bias, kernels.may_round(weight, module.weight.dtype))
 
 
 def _norm(module: Any) -> records.Norm:

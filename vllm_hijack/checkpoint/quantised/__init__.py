@@ -1,0 +1,1 @@
+"""Read quantised checkpoints, whatever their format, into `ops.quantised.Levels`."""
