@@ -207,6 +207,15 @@ _step(
 )
 _step(
     stages.build_model,
+    "executor.cpu_backend_layer",
+    """On the Transformers backend, run a decoder layer of Llama's shape in one call.
+
+    The shape is read from a trace of the layer's code. Any other runs as transformers has it.""",
+    needs=(_PORTABLE, Capability.CPU_KERNELS),
+    requires="executor.cpu_layer",
+)
+_step(
+    stages.build_model,
     "registry.layouts",
     "Load tensors that are named and stacked as transformers 5 holds them.",
 )

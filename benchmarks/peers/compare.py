@@ -11,6 +11,7 @@ import multiprocessing
 import os
 import platform
 import random
+import re
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -18,40 +19,55 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import contenders
 from tqdm import tqdm
 
 from vllm_hijack.ops.cpu import library
-from vllm_hijack_patches import PATCHES
 
-MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 #: Sequences, and tokens in each prompt.
 CASES = {"single": (1, 128), "batch": (16, 128), "long": (1, 2000)}
 NEW_TOKENS = 64
 RATES = ("prefill_tokens_per_second", "decode_tokens_per_second")
-OPTIMISATIONS = ",".join(p.id for p in PATCHES if ".cpu_" in p.id or p.id.endswith("packed_qkv"))
+GGUF = ("F16", "BF16", "Q8_0", "Q4_0")
+SAMPLING = {
+    "top-p": {"temperature": 1, "top_p": 0.95, "logprobs": 1, "seed": 1},
+    "top-k": {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "repetition_penalty": 1.05},
+}
 
 _engine: list[contenders.Contender] = []
+
+
+class Entrant(NamedTuple):
+    #: Of several with one name, the report shows the fastest.
+    name: str
+    #: A function of `contenders`, and its arguments. Entrants with the same share a process.
+    setup: tuple[str, ...]
+    sampling: str = ""
+
+
+def entrants(model: str, files: Path) -> Iterator[Entrant]:
+    yield Entrant("ours 16-bit", ("layer", model))
+    yield from (Entrant(f"ours {name}", ("layer", model), name) for name in SAMPLING)
+    yield Entrant("ours backend", ("layer", model, "transformers"))
+    yield Entrant("ours GPTQ", ("layer", str(files / "gptq")))
+    for kind in GGUF:
+        path = str(files / f"{kind}.gguf")
+        if kind.startswith("Q"):
+            yield Entrant(f"ours {kind}", ("layer", path))
+        yield from (Entrant(f"llama.cpp {kind}", ("llama_cpp", path, f)) for f in ("on", "off"))
+    for dtype in ("float32", "bfloat16") if library.load().has_avx512_bf16() else ("float32",):
+        yield Entrant("transformers", ("transformers", model, dtype))
 
 
 def _start(kind: str, *arguments: str) -> None:
     _engine[:] = [getattr(contenders, kind)(*arguments)]
 
 
-def _run(prompts: contenders.Prompts, new: int) -> dict[str, Any]:
-    return _engine[0](prompts, new)
-
-
-def _convert(model: str, path: Path) -> None:
-    import to_gguf
-
-    to_gguf.convert(model, path)
-
-
-def _process() -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+def _run(prompts: contenders.Prompts, new: int, sampling: str = "") -> dict[str, Any]:
+    return _engine[0](prompts, new, **SAMPLING.get(sampling, {}))
 
 
 def _prompts(sequences: int, length: int, seed: int) -> contenders.Prompts:
@@ -59,58 +75,50 @@ def _prompts(sequences: int, length: int, seed: int) -> contenders.Prompts:
     return [chance.choices(range(1000, 20000), k=length) for _ in range(sequences)]
 
 
-def _fastest_dtype(model: str, process: ProcessPoolExecutor) -> str:
-    def seconds(dtype: str) -> float:
-        process.submit(_start, "transformers", model, dtype).result()
-        run = [process.submit(_run, _prompts(1, 16, 0), 4).result() for _ in range(2)][1]
-        return 128 / run[RATES[0]] + NEW_TOKENS / run[RATES[1]]
-
-    return min(("float32", "bfloat16"), key=seconds)
-
-
-def compare(model: str, scratch: Path, given: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    only, rounds, gguf = given.engines, given.rounds, scratch / "model.gguf"
-    with _process() as helper:
-        helper.submit(_convert, model, gguf).result()
-        dtype = _fastest_dtype(model, helper) if "transformers" in only else ""
-    setups = {
-        ("layer", ""): ("layer", model, ""),
-        ("unoptimised", ""): ("layer", model, OPTIMISATIONS),
-        ("transformers", dtype): ("transformers", model, dtype),
-        **{("llama.cpp", f"flash {s}"): ("llama_cpp", str(gguf), s) for s in ("on", "off")},
-    }
+def compare(given: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    chosen = [own for own in entrants(given.model, given.files) if re.search(given.only, own.name)]
     with ExitStack() as stack:
-        engines = {name: stack.enter_context(_process()) for name in setups if name[0] in only}
-        for name, process in engines.items():
-            process.submit(_start, *setups[name]).result()
+        processes = {}
+        for setup in dict.fromkeys(own.setup for own in chosen):
+            process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+            processes[setup] = stack.enter_context(process)
+            process.submit(_start, *setup).result()
             process.submit(_run, _prompts(1, 128, 0), 4).result()
         for sequences, length in (CASES[name] for name in given.cases):
-            runs: dict[Any, list[dict[str, Any]]] = {name: [] for name in engines}
-            for seed in tqdm(range(1, rounds + 1), f"{model}, {sequences} x {length}"):
-                for name, process in engines.items():
-                    if new := _worth_running(name, runs):
-                        prompts = _prompts(sequences, length, seed)
-                        runs[name].append(process.submit(_run, prompts, new).result())
-            for name, own in runs.items():
+            runs: dict[Entrant, list[dict[str, Any]]] = {own: [] for own in chosen}
+            for seed in tqdm(range(1, given.rounds + 1), f"{sequences} x {length}"):
+                for own, done in runs.items():
+                    task = _prompts(sequences, length, seed), NEW_TOKENS, own.sampling
+                    done.append(processes[own.setup].submit(_run, *task).result())
+            for own, done in runs.items():
                 yield {
-                    "model": model,
                     "sequences": sequences,
                     "prompt_tokens": length,
-                    "engine": name[0],
-                    "setting": name[1],
-                    **{rate: [round(run[rate], 1) for run in own if run[rate]] for rate in RATES},
+                    "engine": own.name,
+                    "setting": " ".join(own.setup[2:]),
+                    **{rate: [round(run[rate], 1) for run in done] for rate in RATES},
                     # Evidence that all compute the same model.
-                    "first_tokens": [tokens[0] for tokens in own[0]["tokens"]],
+                    "first_tokens": [tokens[0] for tokens in done[0]["tokens"]],
                 }
 
 
-def _worth_running(name: Any, runs: dict[Any, list[dict[str, Any]]]) -> int:
-    """New tokens to ask for. What ran at under half the faster peer's rate is not run again."""
-    peers = [own[0] for (engine, _), own in runs.items() if own and engine != "layer"]
-    if not runs[name] or not peers or name[0] == "layer":
-        return NEW_TOKENS
-    prefill, decode = (2 * runs[name][0][r] > max(peer[r] for peer in peers) for r in RATES)
-    return NEW_TOKENS if decode else int(prefill and name[0] != "unoptimised")
+def sizes(model: str, files: Path) -> dict[str, Any]:
+    """What a token costs at the least: bytes of weights read, and weights multiplied."""
+    from transformers import AutoConfig
+
+    config = AutoConfig.from_pretrained(model)
+    hidden, heads = config.hidden_size, config.num_attention_heads + config.num_key_value_heads
+    layer = hidden * (2 * heads * config.head_dim + 3 * config.intermediate_size)
+    body, head = config.num_hidden_layers * layer, config.vocab_size * hidden
+    return {
+        "body": body,
+        "head": head,
+        "bytes": {
+            "16-bit": 2 * (body + head),
+            "GPTQ": sum(own.stat().st_size for own in files.glob("gptq/*.safetensors")),
+            **{own.stem: own.stat().st_size for own in files.glob("Q*.gguf")},
+        },
+    }
 
 
 def machine(scratch: Path) -> dict[str, Any]:
@@ -122,7 +130,7 @@ def machine(scratch: Path) -> dict[str, Any]:
     return {
         "processor": next(line.partition(": ")[2] for line in lines if "model name" in line),
         "cores": len(os.sched_getaffinity(0)),
-        "kernels": library.choose().isa,
+        "kernels": library.variants(),
         "read_gb_per_second": read,
         "gflop_per_second": computed,
         "versions": {"python": platform.python_version(), **{p: version(p) for p in packages}},
@@ -131,18 +139,17 @@ def machine(scratch: Path) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    engines = ["layer", "unoptimised", "transformers", "llama.cpp"]
+    parser.add_argument("files", type=Path, help="the folder of to_gguf.py, with to_gptq.py's gptq")
     parser.add_argument("out", type=Path, help="the JSON file to write")
-    parser.add_argument("--models", nargs="+", default=MODELS)
-    parser.add_argument("--engines", nargs="+", choices=engines, default=engines)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--only", default="", help="a pattern of the engines' names")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=["single", "batch"])
     parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        report: dict[str, Any] = {"machine": machine(Path(folder)), "results": []}
-        for model in given.models:
-            report["results"] += compare(model, Path(folder), given)
-            given.out.write_text(json.dumps(report) + "\n")
+        report = {"machine": machine(Path(folder)), "model": given.model}
+    report.update(sizes=sizes(given.model, given.files), results=list(compare(given)))
+    given.out.write_text(json.dumps(report) + "\n")
 
 
 if __name__ == "__main__":

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, Callable
 
 Prompts = list[list[int]]
-Contender = Callable[[Prompts, int], dict[str, Any]]
+Contender = Callable[..., dict[str, Any]]
 
 
 def _rates(prompts: Prompts, tokens: Prompts, start: float, first: float) -> dict[str, Any]:
@@ -20,14 +21,13 @@ def _rates(prompts: Prompts, tokens: Prompts, start: float, first: float) -> dic
     }
 
 
-def layer(model: str, skip: str) -> Contender:
-    os.environ.update(VLLM_HIJACK_SKIP=skip, VLLM_NO_USAGE_STATS="1", VLLM_LOGGING_LEVEL="ERROR")
+def layer(model: str, route: str = "") -> Contender:
+    os.environ.update(VLLM_HIJACK_ROUTE=route, VLLM_NO_USAGE_STATS="1", VLLM_LOGGING_LEVEL="ERROR")
     from vllm_hijack.runtime.bench import measure
 
     from vllm import LLM
 
-    llm = LLM(model)
-    return lambda prompts, new: measure(llm, prompts, new)
+    return partial(measure, LLM(model))
 
 
 def transformers(model: str, dtype: str) -> Contender:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from support import quantisers
 from support.engines import PROMPTS, attempt, complete, make_llm, outcome, refusal
 from support.process import TESTS, fresh
 from support.reference import assert_matches
@@ -62,8 +63,14 @@ def everything(cases):
 
 
 @pytest.fixture(scope="module")
-def cases(tiny):
-    return {name: (tiny(kind, **config), more) for name, (kind, config, more) in CASES.items()}
+def quantised(tiny, tmp_path_factory):
+    return quantisers.save(tmp_path_factory.mktemp("gptq"), tiny("llama"), "gptq-4-act-order")
+
+
+@pytest.fixture(scope="module")
+def cases(tiny, quantised):
+    own = {name: (tiny(kind, **config), more) for name, (kind, config, more) in CASES.items()}
+    return {**own, "gptq": (quantised[0], {})}
 
 
 @pytest.fixture(scope="module")
@@ -78,6 +85,12 @@ def test_query_and_key_go_through_the_vendors_kernel_together(results, cases, na
     completions, devices, heads = outcome(results[name])
     assert_matches(cases[name][0], completions)
     assert (devices, heads) == ({"mlu"}, {4 + 2})
+
+
+def test_quantised_weights_run_on_pytorch_ops(results, quantised):
+    completions, devices, _ = outcome(results["gptq"])
+    assert_matches(quantised[1], completions)
+    assert devices == {"mlu"}
 
 
 def test_the_interleaved_style(results):

@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from support import reference
 from support.engines import PROMPTS, attempt, complete, make_llm, outcome, sampling
@@ -26,7 +27,23 @@ KERNELS = {
     "gpt_neox": {"attention", "linear", "rotate"},
     "bitnet": {"attention", "linear"},  # on the Transformers backend
 }
-SETTINGS = {"gemma2": {"head_dim": 16}, "gemma3_text": {"head_dim": 16, "sliding_window": 8}}
+SETTINGS = {
+    "gemma2": {"head_dim": 16},
+    "gemma3_text": {"head_dim": 16, "sliding_window": 8},
+    "helium": {"head_dim": 16},
+    "smollm3": {"no_rope_layer_interval": 2},
+}
+#: On the backend: layers of Llama's shape, and those that differ from it in a single way.
+USUAL = ("llama", "qwen2", "qwen3", "gemma2", "gemma3_text", "smollm3")
+UNUSUAL = ("granite", "helium", "olmo", "olmo2", "phi3")
+#: A request of each kind that the kernel takes, to share their steps.
+MIXED = [
+    {"temperature": 0, "logprobs": 2, "repetition_penalty": 1.4, "presence_penalty": 0.5},
+    {"temperature": 0.7, "seed": 1, "top_p": 0.8, "top_k": 20, "frequency_penalty": 0.3},
+    {"temperature": 1.2, "seed": 2, "min_p": 0.3, "logprobs": 0, "prompt_logprobs": 1},
+    {"temperature": 1, "seed": 3, "n": 3, "min_tokens": 4, "stop_token_ids": list(range(3, 99))},
+    {"temperature": 1, "seed": 4, "logprobs": None},
+]
 
 
 def counting(work):
@@ -47,6 +64,40 @@ def model_of(llm):
 
 def run(model, **arguments):
     return counting(partial(complete, make_llm(model, **arguments)))
+
+
+def on_backend(model, **arguments):
+    with mock.patch.dict(os.environ, VLLM_HIJACK_ROUTE="transformers"):
+        return make_llm(model, **arguments)
+
+
+def backend_after_changes(model, other):
+    llm, seen = on_backend(model), []
+    complete(llm)
+    with model_of(llm).model.layers[1].mlp.up_proj.register_forward_hook(lambda *_: seen.append(1)):
+        hooked = complete(llm)
+    model_of(llm).load_weights(load_file(f"{other}/model.safetensors"))
+    return hooked, len(seen), counting(partial(complete, llm))
+
+
+def mixed(llm):
+    """Each sample's tokens with their ranks, and then all of the log-probabilities."""
+    inputs = [{"prompt_token_ids": prompt} for prompt in PROMPTS[1 : 1 + len(MIXED)]]
+    results = llm.generate(inputs, [sampling(**own) for own in MIXED], use_tqdm=False)
+    outputs = [own for result in results for own in result.outputs]
+    tables = [own.logprobs for own in outputs] + [result.prompt_logprobs for result in results]
+    entries = [item for own in tables for step in own or () for item in (step or {}).items()]
+    ranks = [(token, own.rank) for token, own in entries]
+    return [list(own.token_ids) for own in outputs], ranks, [own.logprob for _, own in entries]
+
+
+def beside_vllms_sampler(model):
+    from vllm_hijack.runtime.cpu import sampler
+
+    llm = make_llm(model)
+    with mock.patch.object(sampler, "_can_take", return_value=False):
+        theirs = counting(partial(mixed, llm))
+    return counting(partial(mixed, llm)), theirs
 
 
 def tokens_of(llm, count=1, **settings):
@@ -89,9 +140,12 @@ def samples(model):
 
 
 def where_torch_has_bfloat16(model):
-    from vllm_hijack.ops.cpu import kernels
+    from vllm_hijack.ops.cpu import tuning
 
-    with mock.patch.object(kernels, "_torch_has_bfloat16", return_value=True):
+    with (
+        mock.patch.dict(os.environ, VLLM_HIJACK_HAND_OVER="64"),
+        mock.patch.object(tuning, "tuned", tuning.tuned.__wrapped__),
+    ):
         return run(model, dtype="bfloat16")
 
 
@@ -124,7 +178,12 @@ def samples_without_tables(models):
     assert (picks, sort.call_count) == (12, 0), f"{picks} picks and {sort.call_count} sorts"
 
 
+def fuses_on_the_backend(models):
+    assert counting(partial(tokens_of, on_backend(models["llama"])))[1]["layers"], "no fused layer"
+
+
 CHECKS = {
+    "executor.cpu_backend_layer": fuses_on_the_backend,
     "attention.cpu_backend": partial(calls, "attention", "bitnet"),
     "executor.cpu_gate": partial(calls, "mlp", "granite"),
     "executor.cpu_layer": partial(calls, "layers", "qwen3"),
@@ -139,7 +198,15 @@ CHECKS = {
 
 def run_all(models, other):
     return {
-        **{kind: attempt(run, model) for kind, model in models.items()},
+        **{kind: attempt(run, model) for kind, model in models.items() if kind in KERNELS},
+        **{
+            ("backend", kind): attempt(
+                lambda own: counting(partial(complete, on_backend(own))), models[kind]
+            )
+            for kind in USUAL + UNUSUAL
+        },
+        "backend changes": attempt(backend_after_changes, models["llama"], other),
+        "mixed": attempt(beside_vllms_sampler, models["llama"]),
         "float16": attempt(run, models["llama"], dtype="float16"),
         "bfloat16": attempt(where_torch_has_bfloat16, models["llama"]),
         "lora": attempt(run, models["llama"], enable_lora=True),
@@ -152,7 +219,7 @@ def run_all(models, other):
 
 @pytest.fixture(scope="module")
 def models(tiny):
-    return {kind: tiny(kind, **SETTINGS.get(kind, {})) for kind in KERNELS}
+    return {kind: tiny(kind, **SETTINGS.get(kind, {})) for kind in (*KERNELS, *USUAL, *UNUSUAL)}
 
 
 @pytest.fixture(scope="module")
@@ -163,15 +230,21 @@ def results(models, tiny):
 @pytest.mark.parametrize("kind", KERNELS)
 def test_a_model_runs_on_the_kernels_of_its_layers(results, models, kind):
     result, counts = outcome(results[kind])
-    assert set(counts) == KERNELS[kind]
+    assert set(counts) == {*KERNELS[kind], "pick"}
     assert_matches(models[kind], result)
 
 
 def test_float16_is_fused_and_a_layer_with_adapters_is_not(results, models):
     result, counts = outcome(results["float16"])
-    assert set(counts) == FUSED
+    assert set(counts) == {*FUSED, "pick"}
     assert_matches(models["llama"], result, greedy=False, tolerance=0.01)
-    assert set(outcome(results["lora"])[1]) == {"attention", "gate", "linear", "norm", "rotate"}
+    assert set(outcome(results["lora"])[1]) - {"pick"} == {
+        "attention",
+        "gate",
+        "linear",
+        "norm",
+        "rotate",
+    }
 
 
 def test_a_long_prefill_is_left_to_a_processor_that_multiplies_bfloat16(results, models):
@@ -189,11 +262,32 @@ def test_a_fused_layer_follows_changes_to_the_model(results, models, tiny):
         assert changes[change][1]["norm"] == norms
 
 
+@pytest.mark.parametrize("kind", USUAL + UNUSUAL)
+def test_the_backend_fuses_only_layers_of_llamas_shape(results, models, kind):
+    result, counts = outcome(results["backend", kind])
+    assert (counts["layers"], counts["attention"]) == ((24, 0) if kind in USUAL else (0, 24))
+    assert_matches(models[kind], result)
+
+
+def test_a_fused_layer_of_the_backend_follows_hooks_and_updates(results, models, tiny):
+    hooked, seen, (updated, counts) = outcome(results["backend changes"])
+    assert_matches(models["llama"], hooked)
+    assert_matches(tiny("llama", seed=1), updated)
+    assert (seen, counts["layers"]) == (12, 24)
+
+
+def test_the_kernel_gives_what_vllms_sampler_gives(results):
+    (ours, counts), (theirs, without) = outcome(results["mixed"])
+    assert (counts["pick"] >= 12, without["pick"]) == (True, 0)
+    assert ours[:2] == theirs[:2]
+    assert ours[2] == pytest.approx(theirs[2], abs=1e-5)
+
+
 def test_the_sampler(results, models):
     seen = outcome(results["samples"])
     [greedy], counts = seen["greedy"]
     assert (greedy, counts["pick"]) == (results["llama"][0][3].tokens, 12)
-    assert not seen["seeded"][1]["pick"]
+    assert seen["seeded"][1]["pick"] >= 12
     barred, [tokens] = seen["min_tokens"]
     assert barred not in tokens[:3]
 
@@ -220,6 +314,7 @@ SYMPTOMS = {
     "executor.cpu_gate": "no call of the kernel mlp",
     "executor.cpu_layer": "no call of the kernel layers",
     "executor.cpu_linear": "no call of the kernel linear",
+    "executor.cpu_backend_layer": "no fused layer",
     "executor.cpu_mlp": "no call of the kernel layers",
     "executor.cpu_norm": "no call of the kernel norm",
     "executor.cpu_rotary": "no call of the kernel rotate",

@@ -74,8 +74,8 @@ KERNELS = {
     "JambaForCausalLM": ({"model_type": "jamba"}, "state_space"),
     "Phi3SmallForCausalLM": ({"blocksparse_block_size": 64}, "block_sparse"),
     "LlamaForCausalLM": (
-        {"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 128}},
-        "quantization=gptq",
+        {"quantization_config": {"quant_method": "aqlm"}},
+        "quant_method='aqlm'",
     ),
 }
 

@@ -7,7 +7,7 @@ from support.on_gpu import FEATURES, FEW_PROMPTS
 from support.process import fresh, python
 from support.reference import assert_matches
 from support.skipping import assert_needed, with_and_without
-from support.triton_models import FAMILIES, mixed_adapters, save_families
+from support.triton_models import FAMILIES, QUANTISED, mixed_adapters, save_families
 
 PROFILE = {"VLLM_HIJACK_PROFILE": "triton-cpu"}
 RUNS = [(model, feature) for model in FAMILIES for feature in ("captured", "chunked prefixes")]
@@ -46,6 +46,9 @@ def run_all(folders):
     import triton.language  # noqa: F401
 
     results = {(m, f): attempt(generate, folders[m], **FEATURES[f]) for m, f in RUNS}
+    results.update(
+        {(m, "quantised"): attempt(generate, folders[m, "quantised"]) for m in QUANTISED}
+    )
     results["adapters"] = attempt(mixed_adapters, folders)
     results.update({k: attempt(generate, folders["llama"], **own) for k, own in REFUSED.items()})
 
@@ -77,6 +80,13 @@ def test_one_kernel_lies_between_the_projection_and_attention(results, model):
     packed = [constants for name, constants in launches if name == "_prepare"]
     assert len(packed) == 2 * 3  # layers and steps
     assert all(own["TURNED"] and own["NORMS"] == (model in ("qwen3", "gemma3")) for own in packed)
+
+
+@pytest.mark.parametrize("model", QUANTISED)
+def test_quantised_weights_run_on_their_kernel(folders, results, model):
+    completions, launches = outcome(results[model, "quantised"])
+    assert_matches(folders[model, "meant"], completions)
+    assert "_product" in dict(launches)
 
 
 def test_each_request_gets_its_own_adapter(results):

@@ -11,7 +11,7 @@ from support.on_gpu import SWEEP
 from support.process import fresh, python
 
 KERNELS = ["decode", "prefill", "xformers_layout", "packed_qkv", "norm", "gate"]
-KERNELS += ["experts", "adapters"]
+KERNELS += ["experts", "adapters", "quantised"]
 CASES = 200 if SWEEP else 20
 
 

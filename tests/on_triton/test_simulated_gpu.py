@@ -15,7 +15,7 @@ from support.reference import assert_matches
 from support.releases import only_before, only_since
 from support.skipping import assert_needed, with_and_without
 from support.stress import crowd
-from support.triton_models import FAMILIES, mixed_adapters, save_families
+from support.triton_models import FAMILIES, QUANTISED, mixed_adapters, save_families
 
 #: ALiBi, a soft cap, and rope that follows each sequence's length.
 OTHERS = ("bloom", "gemma2", "phi3-longrope")
@@ -86,6 +86,10 @@ def run_all(folders, runs):
         return results
     results["bfloat16"] = attempt(run, folders["qwen3"], dtype="bfloat16", **EAGER)
     results.update({("waits", m): attempt(waits_in_forward, folders[m]) for m in WATCHED})
+    for model in QUANTISED:
+        results[model, "quantised"] = attempt(
+            run, folders[model, "quantised"], **BRIEF, **FEATURES["captured"]
+        )
     results["probe"] = attempt(interpreted_by_a_probe, folders["ministral"])
     results["adapters"] = attempt(mixed_adapters, folders)
     with mock.patch("torch.zeros", side_effect=RuntimeError("CUDA error: no kernel image is")):
@@ -195,3 +199,9 @@ def test_a_t4_refuses_bfloat16_and_runs_gemma_3_in_float32(folders):
     results = fresh(run_each, cases, env=on_bare_gpu(card=T4))
     assert "This GPU has no bfloat16" in refusal(results["bfloat16"])
     assert_right(folders["gemma3"], results["auto"], "float32")
+
+
+@pytest.mark.parametrize("model", QUANTISED)
+def test_quantised_weights_are_captured_unless_they_are_experts(folders, results, model):
+    assert_right(folders[model, "meant"], results[model, "quantised"], "float32")
+    assert bool(results[model, "quantised"].replayed) == (model == "llama")

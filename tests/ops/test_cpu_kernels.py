@@ -1,8 +1,10 @@
 """The native kernels against their PyTorch references, on every instruction set."""
 
+from array import array
+
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
@@ -10,6 +12,7 @@ from support.kernels import DTYPES, assert_rounded, matrix, near, only_on_x86, r
 from vllm_hijack.ops import attention, rotary
 from vllm_hijack.ops.cpu import decoder, kernels, library
 from vllm_hijack.ops.cpu.records import Attention, Linear, Mlp, Norm, Positions, Rotary, Step
+from vllm_hijack.ops.cpu.sampling import Draw, pick
 
 pytestmark = only_on_x86
 TOKENS = st.integers(0, 8) | near(16, 32, 128, 133)
@@ -68,7 +71,7 @@ def test_linear(data, tokens, outputs, inputs, transposed):
     draw = start(data)
     x = matrix(draw, inputs, tokens).T if transposed else matrix(draw, tokens, inputs)
     linear, dtype = draw_linear(draw, outputs, inputs), maybe(draw, draw(DTYPES))
-    result = kernels.linear(x[None], *linear, dtype)
+    result = kernels.linear(x[None], *linear[:2], dtype)
     assert result.dtype == (dtype or x.dtype)
     assert_rounded(result, product(x[None], linear))
 
@@ -212,19 +215,42 @@ def test_a_whole_layer(data, hidden, size):
         assert_rounded(result, wanted, 5e-4)  # a norm of a few numbers magnifies their error
 
 
-@given(st.data(), st.integers(0, 5), near(256, 1000))
-def test_picking_a_token(data, count, width):
+def _same_nans(result, exact):
+    assert exact.isnan().any()
+    assert torch.equal(result.isnan(), exact.isnan())
+
+
+@settings(max_examples=40)
+@given(st.data(), st.integers(1, 8) | near(32), near(64))
+def test_a_nan_reaches_what_it_reaches_in_pytorch(data, tokens, width):
     draw = start(data)
-    logits = matrix(draw, count, width).mul_(3)
-    logits[:, 1:][torch.rand(count, width - 1) < 0.3] = -torch.inf
-    assert kernels.pick(logits, [0] * count, [0] * count) == logits.argmax(-1).tolist()
-    heat = draw(st.sampled_from([0.01, 1, 100]))
-    chances = [draw(st.sampled_from([0, 1 - 2**-53]) | st.floats(0, 1)) for _ in range(count)]
-    for row, token, chance in zip(logits, kernels.pick(logits, [heat] * count, chances), chances):
-        shares = (row.double() / heat).softmax(0)
-        assert row[token] > -torch.inf
-        if chance < 1 - 1e-5:
-            assert shares[:token].sum() - 1e-4 <= chance <= shares[: token + 1].sum() + 1e-4
+    x, norm, mlp = (
+        matrix(draw, tokens, 2 * width),
+        draw_norm(draw, 2 * width),
+        draw_mlp(draw, 2 * width),
+    )
+    # With every bit set, rounding to bfloat16 would carry it over into a zero.
+    bits = {4: torch.int32, 2: torch.int16}[x.element_size()]
+    x.view(bits)[draw(st.integers(0, tokens - 1)), draw(st.integers(0, 2 * width - 1))] = -1
+    _same_nans(kernels.linear(x, *mlp.gate_up[:2]), product(x, mlp.gate_up))
+    _same_nans(kernels.rms_norm(norm, x)[0], normed(x.double(), norm))
+    _same_nans(kernels.gate(x, mlp.activation), gated(x, mlp.activation))
+    _same_nans(decoder.FeedForward(mlp).run(x), normed(x.double(), norm))
+
+
+@settings(max_examples=60)
+@given(st.data(), st.integers(2, 40), st.integers(0, 2))
+def test_attention_loses_no_nan(data, size, which):
+    draw = start(data)
+    batch = Batch(draw, size)
+    assume(batch.step.tokens)
+    qkv = matrix(draw, batch.step.tokens, sum(batch.widths)).split(batch.widths, 1)
+    token = draw(st.integers(0, batch.step.tokens - 1))
+    qkv[which][token, 0] = torch.nan
+    result = kernels.attend(batch.settings, batch.step, batch.cache, *qkv)
+    assert result[token, 0].isnan()
+    others = torch.cat([torch.full([span.queries], n) for n, span in enumerate(batch.spans)])
+    assert not result[others != others[token]].isnan().any()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -232,7 +258,6 @@ def test_what_is_not_finite_stays_so(dtype):
     x = torch.tensor([[torch.nan], [torch.inf], [-torch.inf], [3.4e38], [1e-40]]).repeat(4, 1)
     result = kernels.linear(x, torch.ones(9, 1), dtype=dtype)
     torch.testing.assert_close(result, x.to(dtype).expand(-1, 9), equal_nan=True)
-    assert kernels.pick(torch.full((2, 9), torch.nan), [0, 1], [0.5, 0.5]) == [0, 0]
 
 
 def attend(tables=([0],), lengths=(2,), heads=2, cache=(2, 3, 4, 1, 8), tokens=2, block=4):
@@ -273,8 +298,11 @@ BAD_CALLS = {
     "groups": lambda: attend(cache=(2, 3, 4, 3, 8)),
     "head size": lambda: attend(cache=(2, 3, 4, 1, 257)),
     "no values": lambda: attend(cache=(1, 3, 4, 1, 8)),
-    "no logits": lambda: kernels.pick(ONES[:, :0], [0] * 4, [0] * 4),
-    "few temperatures": lambda: kernels.pick(ONES, [0], [0]),
+    "no logits": lambda: pick(ONES[:, :0], [Draw(0)]),
+    "row past the logits": lambda: pick(ONES, [Draw(4)]),
+    "many log-probabilities": lambda: pick(ONES, [Draw(0, logprobs=5)]),
+    "nothing kept": lambda: pick(ONES, [Draw(0, top_p=0)]),
+    "narrow tokens": lambda: pick(ONES, [Draw(0, prompt=array("i", [1]))]),
 }
 
 

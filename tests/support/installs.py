@@ -60,16 +60,16 @@ _CURRENT = ["torch==2.11.0", "triton==3.6.0", "transformers==5.27.1", "numpy>=2.
 
 def current_python():
     """The Python of an environment that has those, and neither vLLM nor vllm_hijack."""
-    return _python_with("gpu-host", *_CURRENT)
+    return python_with("gpu-host", *_CURRENT)
 
 
 def judges_python():
     """The same, with sentence-transformers and what transformers needs for images."""
     more = "sentence-transformers==6.3.0", "torchvision==0.26.0", "pillow", "num2words"
-    return _python_with("judge", *_CURRENT, *more)
+    return python_with("judge", *_CURRENT, *more)
 
 
-def _python_with(name, *packages):
+def python_with(name, *packages):
     folder = Path(sys.prefix).with_name(name)
     with FileLock(f"{folder}.lock"):
         if not (folder / ".installed").exists():

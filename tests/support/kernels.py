@@ -14,7 +14,7 @@ import torch
 from hypothesis import strategies as st
 
 from support.process import run
-from vllm_hijack.ops.cpu import library
+from vllm_hijack.ops.cpu import library, tuning
 
 SOURCES = Path(library.__file__).with_name("src")
 #: Set by scripts/test-sanitised, so that the kernels are compiled afresh with these.
@@ -24,24 +24,40 @@ DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 only_on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="the kernels are x86-64's")
 
 
+#: Each instruction set, and each of its extensions.
+VARIANTS = (*library.INSTRUCTION_SETS, "avx2_vnni", "avx512_vnni", "avx512_bf16")
+
+
 @cache
-def _entry_points(isa):
-    present = getattr(library.load(), f"has_{isa}")()
+def _library(variant):
+    """The installed one, if this processor has the instructions. Otherwise they are simulated."""
+    built = library.load()
+    present = getattr(built, f"has_{variant}")()
     if present and not FLAGS:
-        return library.bind(library.load(), isa)
-    source = SOURCES / f"{isa}.c" if present else Path(__file__).with_name(f"simulated_{isa}.c")
+        return built
+    simulated = [] if present else ["-include", Path(__file__).with_name("simulated.h")]
     with TemporaryDirectory() as folder:
-        options = ["-O1", "-fwrapv", "-fPIC", "-shared", "-w", *FLAGS, "-I", SOURCES]
-        run("cc", *options, source, SOURCES / "library.c", "-lm", "-o", f"{folder}/kernels.so")
-        return library.bind(ctypes.CDLL(f"{folder}/kernels.so"), isa)
+        options = ["-O1", "-fwrapv", "-fPIC", "-shared", "-w", *FLAGS, *simulated]
+        sources = SOURCES / f"{variant}.c", SOURCES / "library.c"
+        run("cc", *options, *sources, "-lm", "-o", f"{folder}/kernels.so")
+        return ctypes.CDLL(f"{folder}/kernels.so")
 
 
 @contextmanager
-def running_on(isa, threads):
-    before = torch.get_num_threads()
+def running_on(variant, threads):
+    before, (isa, _, extension) = torch.get_num_threads(), variant.partition("_")
+    entry_points, products = library.bind(_library(isa), isa), library.addresses(_library(isa), isa)
+    if extension:
+        products.update(library.addresses(_library(variant), variant))
     torch.set_num_threads(threads)
     try:
-        with mock.patch.object(library, "entry_points", return_value=_entry_points(isa)):
+        with (
+            mock.patch.object(library, "entry_points", return_value=entry_points),
+            mock.patch.object(library, "products", return_value=products),
+            mock.patch.object(
+                tuning, "tuned", return_value=tuning.Tuning(pairs="pairs" in products)
+            ),
+        ):
             yield
     finally:
         torch.set_num_threads(before)

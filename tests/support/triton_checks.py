@@ -3,15 +3,19 @@
 The same checks run in the interpreter, on the simulated GPU, and in the bundle for a real one.
 """
 
+import random
+
 import torch
 from hypothesis import HealthCheck, Phase, example, given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
+from support.levels import random_matrix
 from vllm_hijack.ops import attention, lora, moe, rotary
 from vllm_hijack.ops.triton import attention as paged
 from vllm_hijack.ops.triton import grouped, qkv, rowwise
+from vllm_hijack.ops.triton.quantised import multiply
 
 #: Of a result near 1, against PyTorch's in float32.
 _LIMITS = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 4e-2}
@@ -266,3 +270,18 @@ def adapters(bench, tokens, slots, inputs, outputs):
     whole, x, weights, chosen = bench.moved(whole, x, weights, chosen)
     grouped.add_products_(whole[:, 2:-3], x, weights, grouped.group_rows(chosen, slots), 0.5)
     bench.assert_close(whole, expected)
+
+
+@checks(
+    seed=st.integers(0, 10**6),
+    tokens=st.sampled_from([0, 1, 5, 70]),
+    inputs=st.sampled_from([7, 96, 200]),
+    biased=_FLAG,
+)
+def quantised(bench, seed, tokens, inputs, biased):
+    weight, exact = random_matrix(random.Random(seed), inputs, bench.device)
+    x = bench.random(tokens, inputs, scale=1 / float(exact.norm(dim=1).max() + 1))
+    bias = bench.random(len(exact)) if biased else None
+    expected = x.double() @ exact.T + (bias if biased else 0)
+    x, bias = bench.moved(x, bias)
+    bench.assert_close(multiply(x, weight, bias), expected)

@@ -1,5 +1,6 @@
 """The families that the Triton profiles are tested with, and engines on them."""
 
+from support import quantisers
 from support.adapters import requests_for, save_adapter
 from support.causal_lms import save_causal_lm
 from support.checkpoints import save_tiny
@@ -7,6 +8,7 @@ from support.engines import PROMPTS, completions, make_llm, sampling
 from support.native import GEMMA3, QWEN3, save
 
 FAMILIES = ("llama", "qwen3", "gemma3", "mixtral", "gpt_oss", "ministral")
+QUANTISED = {"llama": "gptq-4-act-order", "mixtral": "fp8-block"}
 
 
 def save_families(root):
@@ -21,6 +23,9 @@ def save_families(root):
     made["long"] = save_tiny(root / "long", "llama", **one)
     for seed in (0, 1):
         made["adapter", seed] = save_adapter(root / f"adapter{seed}", made["long"], seed)
+    for name, form in QUANTISED.items():
+        own = root / f"quantised {name}"
+        made[name, "quantised"], made[name, "meant"] = quantisers.save(own, made[name], form)
     return made
 
 

@@ -11,7 +11,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
-from vllm_hijack.ops.triton import attention, grouped, launch, qkv, rowwise
+from vllm_hijack.ops.quantised import Form, Packed, Quantised, Scaling
+from vllm_hijack.ops.triton import attention, grouped, launch, qkv, quantised, rowwise
 
 #: The most shared memory that a block may have. Any other target is held to the least of late.
 SHARED = {70: 96 << 10, 75: 64 << 10, 80: 163 << 10, 90: 227 << 10, 100: 227 << 10}
@@ -61,6 +62,16 @@ def _adapters(new, tokens):
     grouped.add_products_(new(tokens, 4096), low, new(2, 4096, 16), groups)
 
 
+def _quantised(new, tokens, form):
+    low, high = (
+        new(8, 32 * bits, 16, 4, dtype=torch.uint8) if bits else None for bits in form.planes
+    )
+    scales, fine = new(8, 8, 16), None if form.fp8 else new(8, 8, 16, dtype=torch.int8)
+    scaling, order = Scaling(scales, fine, scales if form.table else None, fine), _ints(1024)
+    part = Packed(form, 128, 1024, 128, low, high, scaling, order if form.table else None)
+    quantised.multiply(new(tokens, 1024), Quantised([part]), new(128))
+
+
 def _cases(everything):
     """Each kernel in its forms that take the most shared memory, or in many more."""
     yield "decode", partial(_attention, size=128, prefills=False)
@@ -74,6 +85,9 @@ def _cases(everything):
     yield "experts", partial(_experts, tokens=512, clamps=False)
     yield "gpt-oss", partial(_experts, tokens=1, clamps=True)
     yield "adapters", partial(_adapters, tokens=1)
+    yield "5 bits", partial(_quantised, tokens=512, form=Form(5, 16))
+    yield "a table", partial(_quantised, tokens=1, form=Form(4, 8, tuple(range(16))))
+    yield "fp8", partial(_quantised, tokens=1, form=Form(8, fp8=True))
     if everything:
         yield "cache write", partial(_qkv, fused=False)
         yield "gpt-oss prefill", partial(_experts, tokens=512, clamps=True)
@@ -123,7 +137,7 @@ def _become(index, target, shared):
 def assert_they_fit(targets, everything=False):
     dtypes = ("float16", "float32") if everything else ()
     used = shared_memory(targets, dtypes, everything)
-    modules = (attention, grouped, qkv, rowwise)
+    modules = (attention, grouped, qkv, quantised, rowwise)
     kernels = {n for m in modules for n, own in vars(m).items() if isinstance(own, JITFunction)}
     assert {key[-1] for key in used} == kernels - {"_turn"}  # which is a part of another
     assert max(size for size, _ in used.values()) > 0

@@ -25,9 +25,11 @@ def random_prompts(sequences: int, tokens: int, vocabulary: int, seed: int) -> l
     return [chance.choices(ids, k=tokens) for _ in range(sequences)]
 
 
-def measure(llm: Any, prompts: list[list[int]], new_tokens: int) -> dict[str, Any]:
-    """One greedy call. Prefill lasts until every sequence has a token, and decode is the rest."""
-    settings = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True)
+def measure(llm: Any, prompts: list[list[int]], new_tokens: int, **sampling: Any) -> dict[str, Any]:
+    """One call. Prefill lasts until every sequence has a token, and decode is the rest."""
+    settings = SamplingParams(
+        **{"temperature": 0, **sampling}, max_tokens=new_tokens, ignore_eos=True
+    )
     inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
     start = time.time()  # the clock of vLLM's metrics
     results = llm.generate(inputs, settings, use_tqdm=False)

@@ -43,16 +43,15 @@ class Stored(Tensor):
     source: Source
     #: For each element, its row and its column in the source.
     places: tuple[Tensor, Tensor]
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
     def of(cls, source: Source, places: tuple[Tensor, Tensor] | None = None) -> Stored:
         if places is None:
             rows, columns = (torch.arange(size, dtype=torch.int32) for size in source[:2])
             places = rows[:, None].expand(source[:2]), columns.expand(source[:2])
-        made = Tensor._make_wrapper_subclass(
-            cls, places[0].shape, dtype=torch.float32, device="cpu"
-        )  # type: ignore[attr-defined]
+        make = Tensor._make_wrapper_subclass  # type: ignore[attr-defined]
+        made = make(cls, places[0].shape, dtype=torch.float32, device="cpu")
         made.source, made.places = source, places
         return made
 
@@ -86,7 +85,7 @@ class Stored(Tensor):
         return self.source.floats(torch.arange(self.source.rows))[self.places]
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any, kwargs: Any = None) -> Any:  # type: ignore[override]
         kind, kwargs = op.overloadpacket, kwargs or {}
         given = [own for own in tree_flatten((args, kwargs))[0] if isinstance(own, Tensor)]
         source = getattr(given[0], "source", None)

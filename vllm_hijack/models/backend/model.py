@@ -18,7 +18,17 @@ from vllm_hijack.compat.configs import also_from_vllm_config
 from vllm_hijack.compat.layers import gathers_to_all
 from vllm_hijack.core.errors import UnsupportedError
 from vllm_hijack.core.facts import States
-from vllm_hijack.models.backend import experts, mixers, own_cache, packed, stages, swaps, weights
+from vllm_hijack.layer import on
+from vllm_hijack.models.backend import (
+    experts,
+    fused,
+    mixers,
+    own_cache,
+    packed,
+    stages,
+    swaps,
+    weights,
+)
 from vllm_hijack.models.backend.build import build_empty
 from vllm_hijack.models.backend.names import Names
 from vllm_hijack.models.backend.plan import Plan, pattern_of
@@ -127,6 +137,9 @@ class PagedModel(TransformersModel, KeepsStates):
             if layer.sinks:
                 extended(self.attention[-1], "attention sinks")
         self._shapes = [plan.caches[layer.source] for layer in plan.layers]
+        self._fuses = on("executor.cpu_backend_layer") and not lora_config
+        if self._fuses:
+            fused.install(self.hf_model, plan, self.attention, self._caches)
         if self.states:
             self.make_slots(self.states)
             mixers.install(self.hf_model, plan.mixers, self.slots)
@@ -180,7 +193,9 @@ class PagedModel(TransformersModel, KeepsStates):
 
         step = self.states and self.step_of(positions, kv_caches, attn_metadata, **requests)
         received = intermediate_tensors and intermediate_tensors["hidden_states"]
+        fuses = self._fuses and not (sights and self.vision and self.vision.blocks)
         with (
+            setting(fused.STEP, fused.Step(kv_caches, attn_metadata, layers) if fuses else None),
             setting(mixers.STEP, step) if step else nullcontext(),
             setting(stages.RECEIVED, received) if self.plan.pipeline else nullcontext(),
             self.tower.showing(sights, positions) if sights else nullcontext(),

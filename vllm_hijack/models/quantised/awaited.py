@@ -28,25 +28,26 @@ class Awaited(nn.Parameter):
     def like(cls, parameter: Tensor, transposed: bool = False, padded: bool = False) -> Awaited:
         """One on the default device. The last rows of a `padded` one are never read."""
         blank = torch.full((), torch.nan, dtype=parameter.dtype).expand(parameter.shape)
-        made: Any = cls(blank, requires_grad=False)
+        made: Any = nn.Parameter(blank, requires_grad=False)
         vars(made).update(vars(parameter), arrivals=Arrivals(made, transposed, padded))
+        made.__class__ = cls
         return made
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return _Window.onto(self.arrivals.whole, self.arrivals)
 
     @data.setter
     def data(self, value: Tensor) -> None:
         """A class that gives the parameter memory of its own gets dequantised weights there."""
-        self.__class__ = nn.Parameter  # type: ignore[assignment]
+        self.__class__ = self.arrivals.kind
         del self.arrivals
         _DATA.__set__(self, value)
 
     def __getitem__(self, index: Any) -> Tensor:
         return self.data[index]
 
-    def copy_(self, source: Any, non_blocking: bool = False) -> Tensor:  # type: ignore[override]
+    def copy_(self, source: Any, non_blocking: bool = False) -> Tensor:
         return self.data.copy_(source)
 
 
@@ -80,9 +81,10 @@ class _Window(Tensor):
 class Arrivals:
     def __init__(self, parameter: Awaited, transposed: bool, padded: bool) -> None:
         self._parameter, self._transposed, self._padded = parameter, transposed, padded
+        self.kind, self._device = type(parameter), parameter.device
         *_, self._rows, self._inputs = self._turned(parameter).shape
         self.whole = self._turned(
-            torch.empty_like(self._turned(parameter), device="meta").contiguous()
+            torch.empty(self._turned(parameter).shape, device="meta", dtype=parameter.dtype)
         )
         self._left = torch.ones(self.whole.numel() // self._inputs, dtype=torch.bool, device="cpu")
         self._parts: dict[int, Packed] = {}
@@ -111,7 +113,7 @@ class Arrivals:
             count = self._rows - start if self._padded else count
             numbers = torch.arange(count).clamp(max=source.rows - 1)
             self._parts[start] = pack(
-                lambda rows: source.read(numbers[rows]), count, self._inputs, self._parameter.device
+                lambda rows: source.read(numbers[rows]), count, self._inputs, self._device
             )
         else:
             self._as_plain()[start : start + count] = value
@@ -129,7 +131,9 @@ class Arrivals:
     def _as_plain(self) -> Tensor:
         """A parameter is quantised in all of its rows, or in none."""
         if self._plain is None:
-            self._plain = Tensor.new_empty(self._parameter, len(self._left), self._inputs)
+            self._plain = torch.empty(
+                len(self._left), self._inputs, dtype=self.whole.dtype, device=self._device
+            )
             for start, part in self._parts.items():
                 self._plain[start : start + part.rows] = torch.cat(list(stack([part]).bands()))
             self._parts.clear()

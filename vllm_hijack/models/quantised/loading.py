@@ -81,8 +81,8 @@ def _awaited(layer: nn.Module) -> list[Awaited]:
 
 def _finish(model: nn.Module, config: Any) -> None:
     for layer in model.modules():
-        for own in _awaited(layer):
-            own.arrivals.finish()
+        for awaited in _awaited(layer):
+            awaited.arrivals.finish()
         packed = [own for own in layer.parameters(recurse=False) if quantised.matrices_of(own)]
         for own in packed:
             vars(own).pop("weight_loader", None)  # so that an update is refused

@@ -54,13 +54,13 @@ class Parts(NamedTuple):
 class Layer:
     def __init__(self, parts: Parts, cache: Tensor) -> None:
         attention = parts.attention.record(cache)
-        _, self._blocks, self._block_size, kv_heads, size = cache.shape
+        _, blocks, block_size, kv_heads, size = cache.shape
         hidden, heads = parts.qkv.weight.shape[-1], parts.attention.heads
         needed = parts.before_attention.weight, parts.before_mlp.weight
         require(all(weight is not None for weight in needed), "a norm before each half of a layer")
         self.dtype = parts.qkv.dtype
-        self.hidden, self._positions = hidden, parts.rotary.table.shape[0]
-        self._record = (
+        self._sizes = hidden, blocks, block_size
+        before = (
             parts.before_attention.record(hidden)
             + parts.query_norm.record(size)
             + parts.key_norm.record(size)
@@ -69,14 +69,16 @@ class Layer:
             + parts.after_mlp.record(hidden)
             + parts.qkv.record((heads + 2 * kv_heads) * size, hidden)
             + parts.out.record(hidden, heads * size)
-            + parts.rotary.record(size)
-            + parts.mlp.record(hidden)
-            + attention
         )
+        self._size, self._around = size, (before, parts.mlp.record(hidden) + attention)
+        self.turned_by(parts.rotary)
 
-    def record(self, step: Step, positions: Positions) -> bytes:
-        in_cache = step.record(self._blocks, self._block_size)
-        return self._record + in_cache + positions.record(step.tokens, self._positions)
+    def turned_by(self, rotary: Rotary) -> Layer:
+        """Take another table of angles, as where each step has its own."""
+        self.record = rotary.record(self._size).join(self._around)
+        #: What a step must fit.
+        self.sizes = *self._sizes, rotary.table.shape[0]
+        return self
 
 
 class Stack:
@@ -89,18 +91,20 @@ class Stack:
     def __init__(
         self, step: Step, positions: Positions, x: Tensor, residual: Tensor | None
     ) -> None:
-        self._step, self._positions, self._records = step, positions, list[bytes]()
+        self._step, self._positions, self.tokens = step, positions, step.tokens
         self.x = x.clone() if residual is None else x
         self.residual = x.new_empty(x.shape) if residual is None else residual
-        self._width = x.shape[-1]
-        own, total = (rows(each, step.tokens, self._width) for each in (self.x, self.residual))
-        self._later = own + total + total
-        self._first = own + ABSENT + total if residual is None else self._later
-
-    def add(self, layer: Layer) -> None:
-        require(layer.hidden == self._width, "layers as wide as their input")
-        tensors = self._later if self._records else self._first
-        self._records.append(layer.record(self._step, self._positions) + tensors)
+        own, total = (rows(each, step.tokens, x.shape[-1]) for each in (self.x, self.residual))
+        self._tensors = own + (ABSENT if residual is None else total) + total
+        self._layers: list[Layer] = []
+        self.add = self._layers.append
 
     def run(self) -> None:
-        call("layers", numbers(len(self._records)), *self._records)
+        step = b""
+        for hidden, blocks, block_size, length in {layer.sizes for layer in self._layers}:
+            require(hidden == self.x.shape[-1], "layers as wide as their input")
+            step = self._step.record(blocks, block_size)
+            step += self._positions.record(self.tokens, length)
+        records = [layer.record for layer in self._layers]
+        require(records, "a layer")
+        call("layers", step, self._tensors, numbers(len(records)), *records)

@@ -17,8 +17,7 @@ from vllm_hijack.core.errors import UnsupportedError
 from vllm_hijack.core.settings import ISA, one_of
 
 INSTRUCTION_SETS = ("avx512", "avx2")
-#: By extension, the product that it takes more quickly.
-EXTENSIONS = {"vnni": "bytes", "bf16": "pairs"}
+_EXTENSIONS, _PRODUCTS = ("vnni", "bf16"), ("floats", "pairs", "levels", "bytes")
 _NAMES = ("attention", "embed", "gate", "layers", "linear", "mlp", "norm", "pick", "rotate")
 _OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 
@@ -63,24 +62,23 @@ def entry_points() -> dict[str, Callable[[bytes, int], int]]:
     return bind(load(), isa) if isa else {}
 
 
-def extensions(library: ctypes.CDLL, isa: str) -> list[str]:
-    """Those that the processor has, and that the compiler knew."""
-    built = (name for name, way in EXTENSIONS.items() if hasattr(library, f"{isa}_{name}_{way}"))
-    return [name for name in built if getattr(library, f"has_{isa}_{name}")()]
+def variants() -> list[str]:
+    """The instruction set in use, and those of its extensions that are both built and present."""
+    if not (isa := choose().isa):
+        return []
+    built = [f"{isa}_{name}" for name in _EXTENSIONS if addresses(load(), f"{isa}_{name}")]
+    return [isa, *(name for name in built if getattr(load(), f"has_{name}")())]
 
 
 @cache
 def products() -> dict[str, int]:
-    """By name, the address of each way to multiply that `src/products.h` has for this processor."""
-    isa = choose().isa
-    return addresses(load(), isa, extensions(load(), isa)) if isa else {}
+    """By name, the address of each way to multiply. An extension's takes the plain one's place."""
+    return {way: own for name in variants() for way, own in addresses(load(), name).items()}
 
 
-def addresses(library: ctypes.CDLL, isa: str, extended: list[str]) -> dict[str, int]:
-    owners = dict.fromkeys(("floats", "levels", "bytes"), isa)
-    owners.update({EXTENSIONS[name]: f"{isa}_{name}" for name in extended})
-    functions = {way: getattr(library, f"{owner}_{way}") for way, owner in owners.items()}
-    return {way: ctypes.cast(f, ctypes.c_void_p).value or 0 for way, f in functions.items()}
+def addresses(library: ctypes.CDLL, variant: str) -> dict[str, int]:
+    found = {way: getattr(library, f"{variant}_{way}", None) for way in _PRODUCTS}
+    return {way: ctypes.cast(f, ctypes.c_void_p).value or 0 for way, f in found.items() if f}
 
 
 def bind(library: ctypes.CDLL, isa: str) -> dict[str, Callable[[bytes, int], int]]:

@@ -31,7 +31,8 @@ def multiply(
         }
         planes = [own.view(torch.int32) for own in (part.low, part.tensors[bool(form.planes[1])])]
         launch(
-            *(_multiply, (triton.cdiv(len(flat), rows), triton.cdiv(part.rows, columns))),
+            _product,
+            (triton.cdiv(len(flat), rows), triton.cdiv(part.rows, columns)),
             *(into, flat, *planes, part.scaling.scales),
             *(flat if own is None else own for own in optional.values()),
             *(len(flat), y.stride(0), flat.stride(0)),
@@ -61,7 +62,7 @@ def _table(levels: tuple[int, ...], device: torch.device) -> torch.Tensor:
 
 # fmt: off
 @triton.jit
-def _multiply(
+def _product(
     y: tl.tensor, x: tl.tensor, low: tl.tensor, high: tl.tensor, scales: tl.tensor,
     steps: tl.tensor, minima: tl.tensor, zeros: tl.tensor, order: tl.tensor, table: tl.tensor,
     bias: tl.tensor, tokens: tl.tensor, y_stride: tl.tensor, x_stride: tl.tensor,

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import inspect
 from contextlib import suppress
-from operator import getitem
 from types import FunctionType
 from typing import Any, Callable
 
@@ -20,24 +19,28 @@ from vllm_hijack.ops.cpu import decoder, kernels, records
 from vllm_hijack.runtime import packed_qkv, quantised
 from vllm_hijack.runtime.cpu import layers
 from vllm_hijack.runtime.cpu.attention import CpuAttention, CpuMetadata
+from vllm_hijack.runtime.cpu.watch import Watch
 
 from vllm.distributed import get_tensor_model_parallel_world_size
 from vllm.model_executor.layers import activation, layernorm, linear
 
-_LINEARS = (linear.QKVParallelLinear, linear.MergedColumnParallelLinear, linear.RowParallelLinear)
-_GLOBAL_HOOKS = (
-    nn.modules.module._global_forward_hooks,
-    nn.modules.module._global_forward_pre_hooks,
+_LINEARS = (
+    linear.QKVParallelLinear,
+    linear.MergedColumnParallelLinear,
+    linear.RowParallelLinear,
+    linear.ReplicatedLinear,
 )
+#: Where a module keeps its native form, and a model the watch on all of its layers.
+_FUSED, _WATCH = "hijack_fused", "hijack_watch"
 
 
-class _Unfit(Exception):
-    pass
+class Unfit(Exception):
+    """A module can't be fused."""
 
 
-def _expect(holds: object) -> None:
+def expect(holds: object) -> None:
     if not holds:
-        raise _Unfit
+        raise Unfit
 
 
 def _comes_from(home: str, owner: Any, method: str) -> bool:
@@ -46,41 +49,41 @@ def _comes_from(home: str, owner: Any, method: str) -> bool:
     return type(function) is FunctionType and function.__globals__["__name__"] == home
 
 
-def _linear(module: Any) -> records.Linear:
-    _expect(type(module) in _LINEARS and not module.skip_bias_add)
+def linear_of(module: Any) -> records.Linear:
+    expect(type(module) in _LINEARS and not module.skip_bias_add)
     weight: Any = (quantised.matrices_of(module.weight) or [module.weight])[0]
     is_plain = weight is module.weight
-    _expect(_comes_from((layers if is_plain else quantised).__name__, module.quant_method, "apply"))
-    _expect(get_tensor_model_parallel_world_size() == 1)
-    _expect(records.is_dense(module.weight) if is_plain else module.weight.is_cpu)
+    expect(_comes_from((layers if is_plain else quantised).__name__, module.quant_method, "apply"))
+    expect(get_tensor_model_parallel_world_size() == 1)
+    expect(records.is_dense(module.weight) if is_plain else module.weight.is_cpu)
     return records.Linear(weight, module.bias, kernels.may_round(weight, module.weight.dtype))
 
 
 def _norm(module: Any) -> records.Norm:
     gemma = type(module) is layernorm.GemmaRMSNorm
-    _expect(gemma or type(module) is layernorm.RMSNorm)
-    _expect(_comes_from(layers.__name__, module, "forward_static" if gemma else "forward_native"))
-    _expect(is_plain_norm(module))
+    expect(gemma or type(module) is layernorm.RMSNorm)
+    expect(_comes_from(layers.__name__, module, "forward_static" if gemma else "forward_native"))
+    expect(is_plain_norm(module))
     return records.Norm(module.weight, module.variance_epsilon, offset=gemma)
 
 
 def _mlp(module: Any) -> records.Mlp:
     gate = module.act_fn
-    _expect(type(gate) in (activation.SiluAndMul, activation.GeluAndMul))
-    _expect(_comes_from(layers.__name__, gate, "forward_native") and layers.activation_of(gate))
+    expect(type(gate) in (activation.SiluAndMul, activation.GeluAndMul))
+    expect(_comes_from(layers.__name__, gate, "forward_native") and layers.activation_of(gate))
     name = str(layers.activation_of(gate))
-    return records.Mlp(_linear(module.gate_up_proj), _linear(module.down_proj), name)
+    return records.Mlp(linear_of(module.gate_up_proj), linear_of(module.down_proj), name)
 
 
 def _parts(layer: Any, home: str | None) -> decoder.Parts:
     attention, optional = layer.self_attn, {}
-    _expect(_comes_from(home or packed_qkv.__name__, attention, "forward"))
-    _expect(_comes_from(home or __name__, layer.mlp, "forward"))
+    expect(_comes_from(home or packed_qkv.__name__, attention, "forward"))
+    expect(_comes_from(home or __name__, layer.mlp, "forward"))
     rotary, impl = attention.rotary_emb, attention.attn.impl
-    _expect(packed_qkv.can_pack(rotary.__class__) and type(impl) is CpuAttention)
-    _expect(impl.head_size <= records.LARGEST_HEAD and records.is_dense(rotary.cos_sin_cache))
+    expect(packed_qkv.can_pack(rotary.__class__) and type(impl) is CpuAttention)
+    expect(impl.head_size <= records.LARGEST_HEAD and records.is_dense(rotary.cos_sin_cache))
     kind = {"attn_type": layer._attn_type} if hasattr(layer, "_attn_type") else {}
-    _expect(is_causal(attention.attn, kind))
+    expect(is_causal(attention.attn, kind))
     before_mlp = layer.post_attention_layernorm
     if hasattr(layer, "pre_feedforward_layernorm"):
         optional["after_attention"] = _norm(before_mlp)
@@ -90,10 +93,10 @@ def _parts(layer: Any, home: str | None) -> decoder.Parts:
         optional.update(query_norm=_norm(attention.q_norm), key_norm=_norm(attention.k_norm))
     return decoder.Parts(
         _norm(layer.input_layernorm),
-        _linear(attention.qkv_proj),
+        linear_of(attention.qkv_proj),
         records.Rotary(rotary.cos_sin_cache, rotary.is_neox_style),
         impl.settings,
-        _linear(attention.o_proj),
+        linear_of(attention.o_proj),
         _norm(before_mlp),
         _mlp(layer.mlp),
         **optional,
@@ -101,43 +104,30 @@ def _parts(layer: Any, home: str | None) -> decoder.Parts:
 
 
 class _Fused:
-    """A module's native form, if it has one, and a cheap look at whether the module has changed.
-
-    It holds no tensor, so a trainer can still free or replace the weights and the cache.
-    """
+    """A module's native form, if it has one. `key` stands for whatever else that was built on."""
 
     def __init__(self, module: nn.Module, key: Any, build: Callable[[], Any]) -> None:
-        parts: list[Any] = list(module.modules())
-        self.hooks = [h for p in parts[1:] for h in (p._forward_hooks, p._forward_pre_hooks)]
-        self.hooks += _GLOBAL_HOOKS
-        self._children = [part._modules for part in parts if part._modules]
-        homes = [home for part in parts for home in (part._parameters, part._buffers)]
-        places = [(home, name) for home in homes for name in home if home[name] is not None]
-        self._homes, self._names = [home for home, _ in places], [name for _, name in places]
-        self._seen = key, [dict(own) for own in self._children], self._addresses()
-        self.native = None
-        with suppress(_Unfit):
+        self.key, self.native, self.watch = key, None, Watch([module])
+        if self.is_hooked():
+            self.key = object()  # building may call the parts, so it waits until the hooks are gone
+            return
+        with suppress(Unfit):
             self.native = build()
+        self.watch = Watch([module])  # and it may move their tensors
 
-    def _addresses(self) -> list[Any]:
-        tensors: Any = map(getitem, self._homes, self._names)
-        return [(t.data_ptr(), t.nbytes, t.dtype) for t in tensors]
-
-    def is_current(self, key: Any) -> bool:
-        try:
-            return self._seen == (key, self._children, self._addresses())
-        except (KeyError, AttributeError):  # a tensor has been taken away
-            return False
+    def is_hooked(self) -> bool:
+        return any(self.watch.hooks)
 
 
-def _native(module: nn.Module, x: Tensor, key: Any, build: Callable[[], Any]) -> Any:
+def native_form(module: nn.Module, x: Tensor, key: Any, build: Callable[[], Any]) -> Any:
+    """What `build` gives, for as long as the module is unchanged, unless it can't run on `x`."""
     if not (x.dim() == 2 and x.stride(1) == 1 and kernels.can_take(x)):
         return None
-    fused = module.__dict__.get("hijack_fused")
-    if fused is None or not fused.is_current(key):
-        fused = module.__dict__["hijack_fused"] = _Fused(module, key, build)
+    fused = module.__dict__.get(_FUSED)
+    if fused is None or fused.key != key or not fused.watch.is_current():
+        fused = module.__dict__[_FUSED] = _Fused(module, key, build)
     native = fused.native
-    fit = native and not any(fused.hooks) and kernels.multiplies_best(native.dtype, x.shape[0])
+    fit = native and not fused.is_hooked() and kernels.multiplies_best(native.dtype, len(x))
     return native if fit else None
 
 
@@ -158,8 +148,12 @@ def run_layer(
     if not paged or cache is None or cache.dim() != 5:
         return None
     key = cache.data_ptr(), cache.shape, cache.dtype
-    native = _native(layer, x, key, lambda: decoder.Layer(_parts(layer, home), cache))
     stack, metadata.waiting = metadata.waiting, None
+    # While layers wait, `run_together` has already looked at them all.
+    fused = stack and layer.__dict__.get(_FUSED)
+    native = fused.native if fused and fused.key == key else None
+    if not (native and kernels.multiplies_best(native.dtype, stack.tokens)):
+        native = native_form(layer, x, key, lambda: decoder.Layer(_parts(layer, home), cache))
     if metadata.last_layer is layer:
         metadata.last_layer = None
     if native is None:
@@ -183,7 +177,12 @@ def run_together(model: Any, metadata: Any, home: str = __name__) -> None:
     if type(metadata) is not CpuMetadata:
         return
     own = list(model.layers)[model.start_layer : model.end_layer]
-    watched = any(_GLOBAL_HOOKS) or any(
+    seen, watch = model.__dict__.get(_WATCH, (None, None))
+    if seen != own or not watch.is_current():
+        model.__dict__[_WATCH] = own, (watch := Watch(own))
+        for layer in own:
+            layer.__dict__.pop(_FUSED, None)
+    watched = any(watch.hooks) or any(
         layer._forward_hooks or layer._forward_pre_hooks or "forward" in layer.__dict__
         for layer in own
     )
@@ -222,7 +221,7 @@ def layer_forward(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 def mlp_forward(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def forward(self: Any, x: Tensor) -> Tensor:
-        native = _native(self, x, None, lambda: decoder.FeedForward(_mlp(self)))
+        native = native_form(self, x, None, lambda: decoder.FeedForward(_mlp(self)))
         return native.run(x) if native else stock(self, x)
 
     return forward

@@ -11,6 +11,7 @@ typedef struct {
     Linear qkv, out;
     Rotary rotary;
     Mlp mlp;
+    Attention attention;
 } Layer;
 
 static const Rows ABSENT;
@@ -42,16 +43,16 @@ static void normalise_heads(const Norm *norm, Rows x, i64 t, i64 count) {
 }
 
 typedef struct {
-    Layer layer;
-    Attention attention;
     Step step;
     const i64 *positions;
-    Rows x, residual, sum;  // x becomes the layer's output, and `sum` the residual for the next one
-} LayerCall;
+    Rows x, residual, sum;  // x becomes a layer's output, and `sum` the residual for the next one
+    i64 count;
+    Layer layers[];
+} LayersCall;
 
-static void decode_layer(Team *team, const LayerCall *call) {
-    const Layer *layer = &call->layer;
-    const Attention *a = &call->attention;
+static void decode_layer(Team *team, const LayersCall *call, const Layer *layer) {
+    const Attention *a = &layer->attention;
+    Rows residual = layer == call->layers ? call->residual : call->sum;
     i64 tokens = call->step.tokens, hidden = layer->qkv.inputs;
     float **buffers = team->buffers, *scratch = buffers[4];
     Rows stream = floats(buffers[0], hidden), x = floats(buffers[1], hidden),
@@ -59,7 +60,7 @@ static void decode_layer(Team *team, const LayerCall *call) {
     Rows key = from(query, 0, a->heads * a->size), value = from(key, 0, a->kv_heads * a->size);
 
     EACH_OWN (t, team, tokens)
-        normalise(&layer->before_attention, call->x, call->residual, stream, x, t);
+        normalise(&layer->before_attention, call->x, residual, stream, x, t);
     meet(team);
     multiply(team, &layer->qkv, x, query, tokens, scratch);
     EACH_OWN (t, team, tokens) {

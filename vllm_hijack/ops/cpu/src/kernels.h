@@ -104,26 +104,21 @@ KERNEL(mlp)(const MlpCall *c, int threads) {
                SIZES(room_for_mlp(&c->mlp, c->tokens), scratch_for_mlp(&c->mlp, c->tokens)));
 }
 
-typedef struct {
-    i64 count;
-    LayerCall calls[];
-} LayersCall;
 static void do_layers(Team *team, const void *arguments) {
-    const LayersCall *all = arguments;
-    for (i64 i = 0; i < all->count; i++) decode_layer(team, all->calls + i);
+    const LayersCall *c = arguments;
+    for (i64 i = 0; i < c->count; i++) decode_layer(team, c, c->layers + i);
 }
-KERNEL(layers)(const LayersCall *all, int threads) {
+KERNEL(layers)(const LayersCall *c, int threads) {
     i64 sizes[BUFFERS] = {0};
-    for (const LayerCall *c = all->calls; c < all->calls + all->count; c++) {
-        const Layer *layer = &c->layer;
+    for (const Layer *layer = c->layers; layer < c->layers + c->count; layer++) {
         i64 tokens = c->step.tokens, hidden = layer->qkv.inputs,
             scratch = most(room_to_multiply(&layer->qkv, tokens), room_to_multiply(&layer->out, tokens));
         const i64 *own = SIZES(tokens * hidden, tokens * hidden, tokens * layer->qkv.outputs,
                                room_for_mlp(&layer->mlp, tokens), most(scratch, scratch_for_mlp(&layer->mlp, tokens)),
-                               room_to_attend(&c->attention, &c->step));
+                               room_to_attend(&layer->attention, &c->step));
         for (int i = 0; i < BUFFERS; i++) sizes[i] = most(sizes[i], own[i]);
     }
-    return run(do_layers, all, threads, sizes);
+    return run(do_layers, c, threads, sizes);
 }
 
 typedef struct {

@@ -121,27 +121,30 @@ INLINE void read_units(Unit *to, Cursor *c, const Packed *p, i64 n) {
 // The E4M3 number in the top byte of each lane. No step has a subnormal, which would be slow.
 INLINE vec from_fp8(ivec top) {
     vec normal = (vec)((top >> 4 & 0x07f00000) + (120 << 23)), subnormal = 2 * normal - 0x1p-6f;
-    return (vec)((ivec)choose(subnormal < normal, subnormal, normal) | (top & INT32_MIN));
+    return (vec)(ON_INTEGERS(min_epi32, subnormal, normal) | (top & INT32_MIN));
 }
 
 // Writes weights as `to[input][PANEL]`. With an `x`, it adds their product to `to[PANEL]` instead.
 INLINE void dequantise_as(int fp8, float *to, const float *x, Words levels, const Unit *units,
                           i64 unit, i64 n) {
-    vec sums[4][2] = {0};
-    for (i64 k = 0; k < n; units++)
-        for (i64 end = k + unit; k < end; k += 4)
-            UNROLLED (v, 2) {
+    UNROLLED (v, 2)
+        for (i64 first = 0, u = 0; first < n; first += unit, u++) {
+            vec sums[2] = {0}, scale = units[u].scale[v], offset = units[u].offset[v];
+            for (i64 k = first; k < first + unit; k += 4) {
                 ivec four = word(levels, k / 4, v);
                 UNROLLED (j, 4) {
-                    vec w = fp8 ? from_fp8(four << (24 - 8 * j)) * units->scale[v]
-                                : __builtin_convertvector(four >> 8 * j & 255, vec) * units->scale[v] + units->offset[v];
+                    vec w = __builtin_convertvector(four >> 8 * j & 255, vec) * scale + offset;
+                    if (fp8) w = from_fp8(four << (24 - 8 * j));
+                    if (fp8 && !x) w *= scale;
                     if (x)
-                        sums[j][v] += w * x[k + j];
+                        sums[j % 2] += w * x[k + j];
                     else
                         ((vec *)to)[2 * (k + j) + v] = w;
                 }
             }
-    if (x) UNROLLED (v, 2) ((vec *)to)[v] += (sums[0][v] + sums[1][v]) + (sums[2][v] + sums[3][v]);
+            if (!fp8) scale = splat(1);
+            if (x) ((vec *)to)[v] += (sums[0] + sums[1]) * scale;
+        }
 }
 
 static void dequantise(float *to, const float *x, const Packed *p, Cursor *c, i64 row, i64 k, i64 n) {

@@ -12,6 +12,8 @@ enum { NIBBLES, SMALL, MEDIUM, FULL };  // codes as stored, or levels up to 15, 
 typedef int16_t svec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int8_t bvec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
+INLINE i64 in_tile(i64 tokens) { return tokens <= 2 ? 1 : TOGETHER; }
+
 // `n` of a token's inputs, in the order of the weights' and with zeros for padding.
 static void gather(float *to, const Packed *p, Rows x, i64 inputs, i64 t, i64 k, i64 n) {
     if (!p->order) return widen(to, x, t, k, most(least(n, inputs - k), 0), n);
@@ -115,7 +117,7 @@ INLINE Coming after(const Packed *p, i64 row) {
 }
 
 static void panel_in_bytes(vec (*sums)[2], const Packed *p, i64 row, const Rounded *x, i64 tokens) {
-    i64 unit = unit_of(p), count = tokens == 1 ? 1 : TOGETHER, bits = low_bits(p->bits);
+    i64 unit = unit_of(p), count = in_tile(tokens), bits = low_bits(p->bits);
     int kind = p->ceiling > 127 ? FULL : p->ceiling > 15 || unit == 16 ? MEDIUM : SMALL;
 #ifdef VNNI
     kind = unit == 32 && kind == SMALL ? SMALL : MEDIUM;
@@ -170,7 +172,7 @@ enum { IN_FLOATS, IN_BYTES };
 
 INLINE void multiply_packed(Team *team, const Linear *linear, Rows x, Rows y, i64 tokens,
                             float *scratch, int way) {
-    i64 padded = tokens == 1 ? 1 : round_up(tokens, TOGETHER), count = least(padded, TOGETHER), first = 0;
+    i64 count = way == IN_BYTES || tokens == 1 ? in_tile(tokens) : TOGETHER, padded = round_up(tokens, count), first = 0;
     for (const Packed *p = linear->parts; p < linear->parts + linear->count; first += p++->outputs) {
         i64 runs = count_of(p->depth, REACH), unit = unit_of(p);
         EACH_OWN (task, team, padded * runs) {

@@ -1,4 +1,5 @@
 // What follows is compiled for the instructions that TARGET names, until END_TARGET.
+#ifndef END_TARGET
 #include <immintrin.h>
 
 #define PRAGMA(words) _Pragma(#words)
@@ -9,4 +10,5 @@ EXPANDED_PRAGMA(clang attribute push(__attribute__((target(TARGET))), apply_to =
 #else
 EXPANDED_PRAGMA(GCC target(TARGET))
 #define END_TARGET
+#endif
 #endif
