@@ -54,7 +54,7 @@ within(weights, stages.choose_route, stages.check_engine, stages.build_model)
     requires="quantisation.weights",
 )
 def gguf(original: Any, load_config: Any) -> Any:
-    """Read a GGUF file's config and tensors. vLLM ignores its rope scaling, and needs a GPU."""
+    """Read a GGUF file. vLLM ignores its rope scaling, mistakes its end token, and needs a GPU."""
     if load_config.load_format != "gguf":
         return original(load_config)
     from vllm_hijack.models.quantised.gguf import Loader
@@ -62,4 +62,4 @@ def gguf(original: Any, load_config: Any) -> Any:
     return Loader(load_config)
 
 
-within(gguf, stages.read_config)
+within(gguf, stages.read_config, stages.load_tokenizer)

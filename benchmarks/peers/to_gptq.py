@@ -8,7 +8,9 @@ from unittest import mock
 from transformers import AutoTokenizer
 
 if __name__ == "__main__":
-    source, folder = sys.argv[1:]
+    source, folder = sys.argv[1], os.path.abspath(sys.argv[2])
+    source = os.path.abspath(source) if os.path.isdir(source) else source
+    os.chdir(os.path.dirname(folder))  # it leaves its logs where it runs
     # GPTQModel won't start on fewer than three cores.
     with mock.patch("os.cpu_count", return_value=max(os.cpu_count() or 0, 4)):
         from gptqmodel import GPTQModel, QuantizeConfig

@@ -7,12 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer, Qwen2TokenizerFast
 
 from support import gguf_files, quantisers
 from support.adapters import save_adapter
 from support.architectures import ARCHITECTURES
 from support.checkpoints import edit_json
-from support.engines import attempt, complete, make_llm, outcome, refusal
+from support.engines import GPT2, PROMPTS, SMOLLM, attempt, complete, make_llm, outcome, refusal
 from support.native import variant
 from support.process import fresh
 from support.quantisers import FORMATS
@@ -84,6 +85,11 @@ def with_an_adapter(model, adapter):
     from vllm.lora.request import LoRARequest
 
     return complete(start(model, enable_lora=True), lora_request=LoRARequest("a", 1, adapter))
+
+
+def embedded(model, **arguments):
+    [result] = start(model, task="embed", **arguments).embed({"prompt_token_ids": PROMPTS[3]})
+    return torch.tensor(result.outputs.embedding)
 
 
 def update(model, **arguments):
@@ -218,6 +224,8 @@ def results(tiny, made, adapter, tmp_path_factory):
         calls["at load", method] = call(rounded_at_load, tiny("llama"), method)
     for dtype in ("bfloat16", "float16"):
         calls[dtype] = call(run, made["gptq-4-act-order"][0], dtype=dtype)
+    for method in (None, "int8"):
+        calls["embedded", method] = call(embedded, tiny("qwen3"), quantization=method)
     calls["adapter"] = call(with_an_adapter, made["awq"][0], adapter[0])
     for route in ("", "transformers"):
         calls["update", route] = call(update, made["awq"][0], route=route)
@@ -267,6 +275,11 @@ def test_quantising_at_load(tiny, results, tmp_path, method):
     assert_matches(meant, on_class)
 
 
+def test_an_embedding_model_is_quantised_too(results):
+    plain, rounded = (outcome(results["embedded", method]) for method in (None, "int8"))
+    assert 1e-4 < (plain - rounded).norm() < 0.03
+
+
 def test_an_adapter_applies(results, adapter):
     assert_matches(adapter[1], results["adapter"])
 
@@ -285,10 +298,52 @@ def test_it_is_refused_by_name(results, name):
 
 @pytest.mark.parametrize(
     ("patch", "symptom"),
-    [("quantisation.weights", "not supported for quantization"), ("quantisation.gguf", ".")],
+    [
+        ("quantisation.weights", "not supported for quantization"),
+        ("quantisation.gguf", "qweight_type"),
+    ],
 )
 def test_the_patch_is_needed(results, patch, symptom):
     assert_needed(results[patch], symptom)
+
+
+TEXT = "<|im_start|>I'LL pay 1234567 for  caf\u00e9 \u65e5\u672c!\n\n\tx<|im_end|><|endoftext|>"
+CHAT = [{"role": "user", "content": "Hello"}]
+
+
+def read_with(tokenizer):
+    ids = tokenizer(TEXT).input_ids
+    chat = tokenizer.chat_template and tokenizer.apply_chat_template(CHAT, tokenize=False)
+    return ids, tokenizer.decode(ids, skip_special_tokens=True), tokenizer.eos_token_id, chat
+
+
+def tokenizers_in(files):
+    from vllm.transformers_utils.tokenizer import get_tokenizer
+
+    return {
+        way: attempt(lambda path: read_with(get_tokenizer(path)), own) for way, own in files.items()
+    }
+
+
+def test_the_tokenizer_in_a_gguf_file_is_the_models_or_is_refused(tiny, tmp_path):
+    source, smollm = (
+        tiny("qwen2", **gguf_files.MODELS["qwen2"]),
+        AutoTokenizer.from_pretrained(SMOLLM),
+    )
+    qwen = Qwen2TokenizerFast(*smollm.save_vocabulary(str(tmp_path)), bos_token="<|im_start|>")
+    own = {"qwen2": qwen, "smollm": smollm, "gpt-2": AutoTokenizer.from_pretrained(GPT2)}
+    edits = {
+        way: partial(gguf_files.add_tokenizer, own.get(way, smollm), way)
+        for way in (*own, "llama-bpe", "odd")
+    }
+    found = fresh(
+        tokenizers_in,
+        {way: gguf_files.save(tmp_path / way, source, edit=edit)[0] for way, edit in edits.items()},
+    )
+    for way, tokenizer in own.items():
+        assert outcome(found[way]) == read_with(tokenizer)
+    assert outcome(found["llama-bpe"])[0][:2] == [smollm.bos_token_id] * 2
+    assert "pre='odd') can't be rebuilt exactly. Set tokenizer" in refusal(found["odd"])
 
 
 def run_each(cases):

@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from support import on_gpu
+from support import on_gpu, quantisers
 from support.adapters import requests_for, write_adapter
 from support.awq import AWQ, quantised
 from support.causal_lms import FORCED, model_of, path_of, run_on_backend
@@ -69,6 +69,13 @@ CROWDS = {
 }
 RANKS = {"native": "qwen3_5_moe_text", "experts": "minimax_m2", "hybrid": "qwen3_next"}
 STAGES = {"native": "qwen3_5_text", "hybrid": "lfm2", "inputs by layer": "two stages"}
+#: A model, its format, and the engine's arguments.
+QUANTISED = {
+    "native hybrid": ("qwen3_5_moe_text", "fp8-block", {"tensor_parallel_size": 2}),
+    "renamed experts": ("minimax_m2", "w4a16", {}),
+    "hybrid": ("lfm2", "gptq-4-act-order", {}),
+    "mxfp4": ("gpt_oss", "gpt-oss", {}),
+}
 _ATTENTION = "[qkvo]_proj"
 ADAPTERS = {
     "native": ("qwen3_5_text", rf"{_ATTENTION}|in_proj_\w+|out_proj|down_proj"),
@@ -153,6 +160,8 @@ def on_the_host(folders):
     results = {}
     each("route", run_on_backend, {name: (name, {}) for name in ROUTES}, **BRIEF)
     each("crowd", crowd, CROWDS, seed=1)
+    packed = {name: (("quantised", name), own[2]) for name, own in QUANTISED.items()}
+    each("quantised", run_on_backend, packed, **BRIEF)
     ranks, stages = ({k: (v, {}) for k, v in own.items()} for own in (RANKS, STAGES))
     each("ranks", run_on_backend, ranks, tensor_parallel_size=2, **BRIEF)
     each("stages", generate_async, stages, pipeline_parallel_size=2, **BRIEF)
@@ -199,6 +208,9 @@ def folders(tmp_path_factory):
         name = "model.layers.0.mlp.up_proj.weight"
         return lambda own: {name: own[name], **change({k: own[k] for k in own if k != name})}
 
+    for name, (model, form, _) in QUANTISED.items():
+        both = quantisers.save(tmp_path_factory.mktemp("quantised"), made[model], form)
+        made["quantised", name], made["meant", name] = both
     made["other"] = variant(root / "other", made["qwen3_moe"], halved)
     plain, (packed, rounded) = made["wide experts"], map(quantised, (True, False))
     made["awq"] = variant(root / "awq", plain, but_for_a_layer(packed), quantization_config=AWQ)
@@ -229,6 +241,8 @@ def judged(folders, results):
         add(("route", name), name)
     for name, (model, _) in CROWDS.items():
         add(("crowd", name), model, lambda own: own[0], greedy=False)
+    for name in QUANTISED:
+        add(("quantised", name), ("meant", name))
     for name in RANKS:
         add(("ranks", name), RANKS[name])
     for name, model in STAGES.items():
@@ -252,6 +266,11 @@ def judged(folders, results):
         return result
 
     return check
+
+
+@pytest.mark.parametrize("name", QUANTISED)
+def test_a_quantised_checkpoint_matches_its_dequantised_weights(judged, name):
+    judged("quantised", name)
 
 
 @pytest.mark.parametrize("name", ROUTES)

@@ -65,7 +65,6 @@ def _describe(writer, kind, config):
             writer.add_uint32(f"{kind}.{key}", config[name])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(config["rope_theta"])
-    writer.add_tokenizer_model("no_vocab")
     scaling = config.get("rope_scaling") or {}
     if scaling.get("rope_type") == "llama3":
         from transformers import AutoConfig
@@ -121,11 +120,28 @@ def save(folder, source, types=TYPES, edit=None):
         meant.update(zip(members, torch.tensor(own if len(members) > 1 else own[None])))
     if edit:
         edit(writer)
+    if "tokenizer.ggml.model" not in writer.kv_data[0]:
+        writer.add_tokenizer_model("no_vocab")
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
     return str(path), variant(folder / "meant", source, lambda _: meant)
+
+
+def add_tokenizer(tokenizer, way, writer):
+    """For `save`'s `edit`. `way` is the file's name for how this tokenizer splits a text."""
+    merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
+    marks = {n: 3 if own.special else 4 for n, own in tokenizer.added_tokens_decoder.items()}
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(way)
+    writer.add_token_list(tokenizer.convert_ids_to_tokens(range(len(tokenizer))))
+    writer.add_token_types([marks.get(token, 1) for token in range(len(tokenizer))])
+    writer.add_token_merges([" ".join(pair) for pair in merges])
+    writer.add_bos_token_id(tokenizer.bos_token_id)
+    writer.add_eos_token_id(tokenizer.eos_token_id)
+    if tokenizer.chat_template:
+        writer.add_chat_template(tokenizer.chat_template)
 
 
 def dequantised(folder, source, path):

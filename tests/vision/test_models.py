@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 
-from support import media, native, newest, seeing
+from support import media, native, newest, quantisers, seeing
 from support.adapters import requests_for, write_adapter
 from support.engines import Failure, attempt, completions, outcome, refusal, sampling
 from support.installs import judges_python
@@ -39,6 +39,7 @@ _OLDER = [
     "qwen2_5_vl: settings",
     "resaved qwen2_vl: plain",
     "idefics3: bfloat16",
+    *(f"{name}: quantised" for name in ("qwen2_vl", "qwen2_5_vl", "gemma3")),
 ]
 _NEWER = [*(f"{name}: in parts" for name in (*TYPES, "qwen3_5")), "qwen3_5: preempted"]
 
@@ -98,6 +99,12 @@ def updated(folder, scenes):
     return other, scenes, show(llm, scenes)
 
 
+def quantised(folder, scenes):
+    """Its tower is too."""
+    stored, meant = quantisers.save(Path(f"{folder}-quantised"), folder, "w4a16")
+    return meant, *plain(stored, scenes)[1:]
+
+
 def with_settings(folder, scenes):
     llm = seeing_llm(folder, mm_processor_kwargs={"max_pixels": 6400})
     [usual, smaller] = show(llm, [Scene(_SMALLER.text, [C]), _SMALLER])
@@ -114,6 +121,7 @@ _WAYS = {
     "swapped": lambda folder, scenes: preempted(folder, scenes[::2], n=2, temperature=1, seed=1),
     "adapter": with_adapter,
     "updated": updated,
+    "quantised": quantised,
     "settings": with_settings,
     "two ranks": lambda *a: plain(*a, tensor_parallel_size=2, **_CHUNKS),
     "two stages": seeing.in_stages,

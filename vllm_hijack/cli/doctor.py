@@ -58,6 +58,7 @@ def _examine(arguments: argparse.Namespace) -> dict[str, Any]:
         "release": None,
         "profile": None,
         "cpu_kernels": None,
+        "cpu_extensions": [],
     }
 
     @contextmanager
@@ -91,7 +92,10 @@ def _examine(arguments: argparse.Namespace) -> dict[str, Any]:
             findings += _out_of_reach(packs, profile.name)
             if profile.supports(Capability.CPU_KERNELS):
                 kernels = library.choose()
-                report["cpu_kernels"] = kernels.isa
+                report["cpu_kernels"], report["cpu_extensions"] = (
+                    kernels.isa,
+                    library.variants()[1:],
+                )
                 if not kernels.isa:
                     problem = f"the slower PyTorch ops run in place of the kernels: {kernels.why}"
                     findings.append(Finding(problem, "", fatal=False))
@@ -174,7 +178,10 @@ def _print(report: dict[str, Any]) -> None:
         [
             ("hardware", f"{hardware['processor']}, {hardware['cores']} cores{memory}"),
             ("profile", f"{profile['name']} ({profile['why']})" if profile else "none"),
-            ("CPU kernels", report["cpu_kernels"] or "none"),
+            (
+                "CPU kernels",
+                ", ".join([report["cpu_kernels"] or "none", *report["cpu_extensions"]]),
+            ),
             ("vLLM's code", report["release"] or "not a supported release"),
             ("vLLM's label", report["label"] or "none"),
             *((n, v or "not installed") for n, v in report["versions"].items() if n != "vllm"),

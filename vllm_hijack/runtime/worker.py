@@ -8,10 +8,13 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import torch
+
 from vllm_hijack import layer
 from vllm_hijack.compat.configs import is_encoder_decoder
 from vllm_hijack.core import settings
 from vllm_hijack.core.facts import facts_of
+from vllm_hijack.ops.cpu import tuning
 from vllm_hijack.runtime import cache, distributed
 from vllm_hijack.runtime.device import free_memory, is_host, open_device
 from vllm_hijack.runtime.quantised import bytes_of
@@ -30,6 +33,8 @@ def init_device(worker: Any) -> None:
 def determine_num_available_blocks(worker: Any) -> tuple[int, int]:
     """Blocks for the cache and for swap. No profiling run: a full batch can take minutes."""
     config, scheduler = worker.cache_config, worker.scheduler_config
+    if layer.on("executor.cpu_linear") and worker.model_config.dtype == torch.bfloat16:
+        tuning.tuned()  # now, and not in the first request's time
     block_bytes = worker.get_cache_block_size_bytes()
     swap_blocks = int(config.swap_space_bytes // block_bytes)
     if config.num_gpu_blocks_override is not None:

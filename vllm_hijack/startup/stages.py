@@ -98,9 +98,9 @@ def read_config(original: Any, model: Any, trust_remote_code: bool, *a: Any, **k
     lent = lent_to_transformers() if on("config.native_classes") else nullcontext()
     with ExitStack() as stack, lent, setting(FOR_VLLM, True), values.naming_transformers_5():
         if is_gguf := on("quantisation.gguf") and check_gguf_file(model):
-            from vllm_hijack.checkpoint.quantised.gguf_file import opened
+            from vllm_hijack.checkpoint.quantised.gguf_file import File
 
-            call.arguments["model"] = stack.enter_context(opened(str(model)).config_folder())
+            call.arguments["model"] = stack.enter_context(File(str(model)).config_folder())
         config = original(*call.args, **call.kwargs, **where)
     if is_gguf:
         config.name_or_path = str(model)
@@ -272,7 +272,13 @@ def load_tokenizer(original: Any, tokenizer_name: Any, *args: Any, **kwargs: Any
     """9. Load the tokenizer, while config.tokenizer_files acts on transformers."""
     from vllm_hijack.checkpoint.tokenizer import accept_padding_side
 
-    with setting(FOR_VLLM, True):
+    from vllm.transformers_utils.utils import check_gguf_file
+
+    with ExitStack() as stack, setting(FOR_VLLM, True):
+        if on("quantisation.gguf") and check_gguf_file(tokenizer_name):
+            from vllm_hijack.checkpoint.quantised.gguf_tokenizer import tokenizer_folder
+
+            tokenizer_name = stack.enter_context(tokenizer_folder(str(tokenizer_name)))
         tokenizer = original(tokenizer_name, *args, **kwargs)
     return accept_padding_side(tokenizer) if on("config.tokenizer") else tokenizer
 
@@ -313,7 +319,7 @@ def build_model(original: Any, *args: Any, **kwargs: Any) -> Any:
     from vllm_hijack.compat import attention
     from vllm_hijack.models import audit, repairs, resolve, rotary, shapes, updates, weights
     from vllm_hijack.models.pooling.pooler import Pooler
-    from vllm_hijack.models.quantised import loading
+    from vllm_hijack.models.quantised import BUILDING
 
     given = configs.given_to(original, args, kwargs)
     config, outermost = given.model_config, configs.is_outermost(given)
@@ -321,7 +327,7 @@ def build_model(original: Any, *args: Any, **kwargs: Any) -> Any:
     if on("registry.repairs") and outermost:
         rotary.forget_shared()
     naming = naming_sizes(config.hf_text_config) if on("registry.shapes") else nullcontext()
-    packs = partial(setting, loading.BUILDING, bool(facts_of(config).scheme))
+    packs = partial(setting, BUILDING, bool(facts_of(config).scheme))
     with (
         naming,
         packs(),
@@ -349,6 +355,8 @@ def build_model(original: Any, *args: Any, **kwargs: Any) -> Any:
             build.repair(families.by_module(module))
             rotary.set_rotary(model, config, families.by_module(module))
     if outermost and facts_of(config).scheme:
+        from vllm_hijack.models.quantised import loading
+
         loading.prepare(model, given)
     if outermost:
         _fit_attention(model, given)

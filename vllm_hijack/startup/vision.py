@@ -147,11 +147,12 @@ def _probed(model: Any, name: str, arguments: Any) -> Vision:
     if vision.blocks and arguments.kv_cache_dtype != "auto":
         raise UnsupportedError("its images' tokens see each other, which kv_cache_dtype rules out")
     if arguments.load_format != "dummy":
-        _check_tensors(beside.tensor_names(model), names, vision.towers)
+        any_layer = facts_of(model).scheme is not None  # unlike vLLM's methods
+        _check_tensors(beside.tensor_names(model), names, vision.towers, any_layer)
     return vision
 
 
-def _check_tensors(saved: list[str], names: Any, towers: tuple[str, ...]) -> None:
+def _check_tensors(saved: list[str], names: Any, towers: tuple[str, ...], any_layer: bool) -> None:
     """A checkpoint that was cut down to its text, or quantised whole, still serves text."""
     within = tuple(f"{tower}." for tower in towers)
     own = {name: names.own_name(name)[0] for name in saved}
@@ -159,5 +160,6 @@ def _check_tensors(saved: list[str], names: Any, towers: tuple[str, ...]) -> Non
     if saved and not found:
         raise UnsupportedError("its weights have no vision tower")
     scales = ("_scale", "_scale_inv", ".scales", ".qweight", "_packed", ".absmax")
-    if odd := sorted(name for name in found - names.whole.keys() if name.endswith(scales)):
+    odd = sorted(name for name in found - names.whole.keys() if name.endswith(scales))
+    if odd and not any_layer:
         raise UnsupportedError(f"its vision tower is quantised ({some(odd)})")

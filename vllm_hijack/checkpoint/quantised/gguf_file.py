@@ -9,7 +9,6 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -19,10 +18,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_hijack.checkpoint.files import fault_of
 from vllm_hijack.checkpoint.quantised.gguf_blocks import READERS
+from vllm_hijack.checkpoint.quantised.gguf_header import Header
 from vllm_hijack.checkpoint.quantised.stored import Source, Stored
-from vllm_hijack.core.errors import UnsupportedError, shorten, some
+from vllm_hijack.core.errors import shorten, some
 
 _PLAIN = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _ENDS = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
@@ -93,50 +92,18 @@ _MIXTRAL = _Family(
 )
 
 
-def opened(path: str) -> File:
-    """The last file's header is remembered, since a large vocabulary takes seconds to read."""
-    status = Path(path).stat()
-    return _opened(path, status.st_mtime_ns, status.st_size)
-
-
-@lru_cache(maxsize=1)
-def _opened(path: str, *version: int) -> File:
-    return File(path)
-
-
-class File:
+class File(Header):
     def __init__(self, path: str) -> None:
-        self.path = path
-        try:
-            reader = gguf.GGUFReader(path)
-        except Exception as error:  # numpy's, of several kinds
-            if found := re.search(r"(\d+)\)? is not a valid GGMLQuantizationType", str(error)):
-                raise self._refusal(
-                    f"tensors of type number {found[1]}", "Q4_K_M or Q8_0"
-                ) from None
-            raise UnsupportedError(f"The weights file {path} {fault_of(path, error)}") from None
-        fields = (
-            own for own in reader.fields.values() if not own.name.endswith(("tokens", "merges"))
-        )
-        self._values = {own.name: _value(own) for own in fields}
-        self._tensors = {own.name: own for own in reader.tensors}
-        self._kind = self._values.get("general.architecture")
+        super().__init__(path)
+        self._kind = self.values.get("general.architecture")
         if self._kind not in _FAMILIES:
-            raise self._refusal(f"the architecture {shorten(self._kind)}", ", ".join(_FAMILIES))
-        if self._values.get("split.count", 1) > 1:
-            raise self._refusal(
-                "only a part of its model", "all of it, by llama-gguf-split --merge"
-            )
-        if types := {own.tensor_type.name for own in reader.tensors} - {*_PLAIN, *READERS}:
-            raise self._refusal(f"tensors in {some(sorted(types))}", ", ".join(READERS))
-        is_mixtral = self._kind == "llama" and self._values.get("llama.expert_count")
+            raise self.refusal(f"the architecture {shorten(self._kind)}", ", ".join(_FAMILIES))
+        if self.values.get("split.count", 1) > 1:
+            raise self.refusal("only a part of its model", "all of it, by llama-gguf-split --merge")
+        if types := {own.tensor_type.name for own in self.entries.values()} - {*_PLAIN, *READERS}:
+            raise self.refusal(f"tensors in {some(sorted(types))}", ", ".join(READERS))
+        is_mixtral = self._kind == "llama" and self.values.get("llama.expert_count")
         self._family = _MIXTRAL if is_mixtral else _FAMILIES[self._kind]
-
-    def _refusal(self, what: str, instead: str) -> UnsupportedError:
-        return UnsupportedError(
-            f"The GGUF file {self.path} has {what}, which the portable runtime can't read. Use a "
-            f"file with {instead}."
-        )
 
     @contextmanager
     def config_folder(self) -> Iterator[str]:
@@ -144,18 +111,20 @@ class File:
         try:
             settings = {**self._settings(), "model_type": self._family.model_type}
         except KeyError as error:
-            raise self._refusal(f"no {error}", "it") from None
+            raise self.refusal(f"no {error}", "it") from None
         with TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(settings))
             yield folder
 
     def _settings(self) -> dict[str, Any]:
         prefix, family = f"{self._kind}.", self._family
-        left = {k.removeprefix(prefix): v for k, v in self._values.items() if k.startswith(prefix)}
+        left = {k.removeprefix(prefix): v for k, v in self.values.items() if k.startswith(prefix)}
+        if listed := [key for key, own in left.items() if not isinstance(own, (int, float, str))]:
+            raise self.refusal(f"a list for {prefix}{listed[0]}", "one value for all layers")
         keys = {**_KEYS, **family.keys}
         settings = {name: left.pop(key) for key, name in keys.items() if key in left}
         usual = settings["hidden_size"] // settings["num_attention_heads"]
-        size, bias = left.pop("attention.key_length", usual), "blk.0.attn_q.bias" in self._tensors
+        size, bias = left.pop("attention.key_length", usual), "blk.0.attn_q.bias" in self.entries
         scaling = self._rope_scaling(left, size, settings.setdefault("rope_theta", 10000.0))
         same = {"attention.value_length": size, "rope.dimension_count": size}
         for key, value in left.items():
@@ -164,7 +133,7 @@ class File:
                 and value != same.get(key)
                 and key not in ("vocab_size", "rope.scaling.finetuned")
             ):
-                raise self._refusal(f"{prefix}{key}={shorten(value)}", "no such setting")
+                raise self.refusal(f"{prefix}{key}={shorten(value)}", "no such setting")
         if self._kind == "gemma3":  # the file doesn't say, and only the 27B model differs
             settings["query_pre_attn_scalar"] = (
                 usual if settings["num_hidden_layers"] == 62 else size
@@ -172,7 +141,7 @@ class File:
         return {
             **settings,
             **{
-                f"{own}_token_id": self._values.get(f"tokenizer.ggml.{own}_token_id")
+                f"{own}_token_id": self.values.get(f"tokenizer.ggml.{own}_token_id")
                 for own in ("bos", "eos")
             },
             **({"attention_bias": bias} if self._kind == "llama" else {}),
@@ -181,23 +150,23 @@ class File:
             "head_dim": size,
             "pad_token_id": None,
             "rope_scaling": scaling,
-            "tie_word_embeddings": "output.weight" not in self._tensors,
+            "tie_word_embeddings": "output.weight" not in self.entries,
             "torch_dtype": "bfloat16",
-            "vocab_size": int(self._tensors["token_embd.weight"].shape[1]),
+            "vocab_size": int(self.entries["token_embd.weight"].shape[1]),
         }
 
     def _rope_scaling(self, left: dict[str, Any], size: int, theta: float) -> dict[str, Any] | None:
         kind, factor = left.pop("rope.scaling.type", "none"), left.pop("rope.scaling.factor", 1.0)
         length = left.pop("rope.scaling.original_context_length", None)
         if kind not in ("none", "linear", "yarn"):
-            raise self._refusal(f"rope scaling of type {shorten(kind)}", "linear or yarn")
+            raise self.refusal(f"rope scaling of type {shorten(kind)}", "linear or yarn")
         if kind != "none":
             trained = {"original_max_position_embeddings": length} if kind == "yarn" else {}
             return {"rope_type": kind, "factor": factor, **trained}
-        if _FACTORS not in self._tensors:
+        if _FACTORS not in self.entries:
             return None
         # The file has only the divisor of each frequency. Llama 3's rule must give them back.
-        divisors = self._read(self._tensors[_FACTORS]).double()
+        divisors = self._read(self.entries[_FACTORS]).double()
         turns, factor = (
             8192 / (2 * torch.pi * theta ** (torch.arange(0, size, 2) / size)),
             float(divisors.max()),
@@ -206,7 +175,7 @@ class File:
         if kept.shape != divisors.shape or not divisors.allclose(
             1 / (kept + (1 - kept) / factor), 1e-4
         ):
-            raise self._refusal(f"{_FACTORS} by another rule than Llama 3's", "that rule")
+            raise self.refusal(f"{_FACTORS} by another rule than Llama 3's", "that rule")
         bounds = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
         return {
             "rope_type": "llama3",
@@ -231,13 +200,13 @@ class File:
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         names, size = {**_IN_LAYER, **self._family.names}, self._settings()["head_dim"]
-        for stored, own in self._tensors.items():
+        for stored, own in self.entries.items():
             if stored == _FACTORS:
                 continue
             found = re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)", stored)
             module = found and (names if found[1] else _ENDS).get(found[2])
             if not (found and module):
-                raise self._refusal(f"the tensor {shorten(stored)}", "no such tensor")
+                raise self.refusal(f"the tensor {shorten(stored)}", "no such tensor")
             name = f"model.layers.{found[1]}." * bool(found[1]) + f"{module}.{found[3]}"
             tensor = self._read(own)
             if self._kind == "llama" and found[2] in ("attn_q", "attn_k"):
@@ -251,11 +220,3 @@ class File:
                 yield from ((name.format(n), expert) for n, expert in enumerate(tensor.unbind()))
             else:
                 yield name, tensor
-
-
-def _value(field: Any) -> Any:
-    """A number or a text. An array is only said to be one."""
-    part = field.parts[-1]
-    if field.types[:1] == [gguf.GGUFValueType.STRING]:
-        return bytes(part).decode(errors="replace")
-    return "an array" if field.types[:1] in ([], [gguf.GGUFValueType.ARRAY]) else part[0].item()

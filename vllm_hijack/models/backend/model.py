@@ -32,7 +32,7 @@ from vllm_hijack.models.backend import (
 from vllm_hijack.models.backend.build import build_empty
 from vllm_hijack.models.backend.names import Names
 from vllm_hijack.models.backend.plan import Plan, pattern_of
-from vllm_hijack.models.quantised.loading import BUILDING
+from vllm_hijack.models.quantised import BUILDING
 from vllm_hijack.models.vision import blocks, tiles
 from vllm_hijack.models.vision.plan import Sights, Vision
 from vllm_hijack.models.vision.processor import Processor

@@ -16,6 +16,7 @@ from vllm_hijack.models.backend.plan import Parts, Plan
 from vllm_hijack.models.backend.sharding import GATHERED
 from vllm_hijack.models.pooling import whole
 from vllm_hijack.models.pooling.recipe import Recipe
+from vllm_hijack.models.quantised import BUILDING
 from vllm_hijack.ops.lanes import side_by_side
 from vllm_hijack.ops.widened import widening
 from vllm_hijack.runtime.device import is_host
@@ -47,7 +48,7 @@ class PoolingModel(nn.Module):
         names = Names(model)
         names.ignored.append(_OTHER_HEADS)
         splits = (GATHERED,) if get_tensor_model_parallel_world_size() > 1 else ()
-        if splits or quant_config:
+        if splits or quant_config or BUILDING.get():
             swaps.swap(model, Plan(parts=Parts(self.recipe.kept), splits=splits), quant_config)
         else:  # torch's own linear layers are the faster for many tokens
             swaps.swap_experts(model, None)

@@ -6,6 +6,7 @@ packed and kept instead. So the checkpoint decides which layers are, and no list
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import torch
@@ -64,17 +65,21 @@ class _Window(Tensor):
         window.arrivals = arrivals
         return window
 
+    def copy_(self, source: Any, non_blocking: bool = False) -> Tensor:
+        self.arrivals.write(self.as_subclass(Tensor), source)
+        return self
+
+    fill_ = copy_  # type: ignore[assignment]
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self[index].copy_(value)
+
     @classmethod
     def __torch_function__(cls, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        first, arrivals = args[0], getattr(args[0], "arrivals", None)
-        if arrivals is None:
-            raise RuntimeError("a weight was read before it had loaded")
+        arrivals = getattr(args[0], "arrivals", None)
+        if arrivals is None or re.fullmatch(r"[a-z]\w*_|__i(add|sub|mul|truediv)__", f.__name__):
+            raise RuntimeError("the class computes with a weight that has not yet loaded")
         with torch._C.DisableTorchFunctionSubclass():
-            if f is Tensor.__setitem__:
-                return arrivals.write(first[args[1]], args[2])
-            if f in (Tensor.copy_, Tensor.fill_):
-                arrivals.write(first, args[1])
-                return first
             return cls.onto(f(*args, **kwargs or {}), arrivals)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from vllm_hijack.checkpoint.quantised.gguf_file import opened
+from vllm_hijack.checkpoint.quantised.gguf_file import File
 from vllm_hijack.models.weights import Weights
 
 from vllm.model_executor.model_loader.loader import DefaultModelLoader
@@ -12,7 +12,7 @@ from vllm.model_executor.model_loader.loader import DefaultModelLoader
 
 class Loader(DefaultModelLoader):
     def get_all_weights(self, model_config: Any, model: Any) -> Weights:
-        return opened(model_config.model).tensors()
+        return File(model_config.model).tensors()
 
     _get_all_weights = get_all_weights  # its name before 0.8.5
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import re
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from vllm_hijack.checkpoint.quantised import formats
 from vllm_hijack.compat.layers import set_method
 from vllm_hijack.core.facts import facts_of
 from vllm_hijack.core.log import logger
+from vllm_hijack.models.quantised import BUILDING
 from vllm_hijack.models.quantised.awaited import Awaited
 from vllm_hijack.models.weights import Weights
 from vllm_hijack.runtime import quantised
@@ -23,8 +23,6 @@ from vllm.model_executor.layers.fused_moe import FusedMoE
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
-#: Whether the model that is being built is to take quantised weights.
-BUILDING = ContextVar("building", default=False)
 # Small layers on which much depends, and those that only pictures pass.
 _KEPT_AT_LOAD = re.compile(
     r"(^|\.)(gate|shared_expert_gate|router|lm_head)\.|vision|visual|projector"

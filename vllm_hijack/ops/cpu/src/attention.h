@@ -74,7 +74,8 @@ INLINE void mix_as(i64 type, int count, float *out, i64 stride, float shares[3][
                    char **values, i64 n, i64 size) {
     i64 k = 0;
     for (; k + 4 * LANES <= size; k += 4 * LANES) {
-        vec sums[3][4] = {0};
+        vec sums[3][4];
+        CLEAR(sums, count, 4);
         for (i64 key = 0; key < n; key++)
             UNROLLED (v, 4)
                 UNROLLED (i, count)

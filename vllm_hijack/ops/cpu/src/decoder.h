@@ -59,8 +59,7 @@ static void decode_layer(Team *team, const LayersCall *call, const Layer *layer)
          query = floats(buffers[2], layer->qkv.outputs);
     Rows key = from(query, 0, a->heads * a->size), value = from(key, 0, a->kv_heads * a->size);
 
-    EACH_OWN (t, team, tokens)
-        normalise(&layer->before_attention, call->x, residual, stream, x, t);
+    EACH_OWN (t, team, tokens) normalise(&layer->before_attention, call->x, residual, stream, x, t);
     meet(team);
     multiply(team, &layer->qkv, x, query, tokens, scratch);
     EACH_OWN (t, team, tokens) {

@@ -112,9 +112,11 @@ KERNEL(layers)(const LayersCall *c, int threads) {
     i64 sizes[BUFFERS] = {0};
     for (const Layer *layer = c->layers; layer < c->layers + c->count; layer++) {
         i64 tokens = c->step.tokens, hidden = layer->qkv.inputs,
-            scratch = most(room_to_multiply(&layer->qkv, tokens), room_to_multiply(&layer->out, tokens));
+            scratch =
+                most(room_to_multiply(&layer->qkv, tokens), room_to_multiply(&layer->out, tokens));
         const i64 *own = SIZES(tokens * hidden, tokens * hidden, tokens * layer->qkv.outputs,
-                               room_for_mlp(&layer->mlp, tokens), most(scratch, scratch_for_mlp(&layer->mlp, tokens)),
+                               room_for_mlp(&layer->mlp, tokens),
+                               most(scratch, scratch_for_mlp(&layer->mlp, tokens)),
                                room_to_attend(&layer->attention, &c->step));
         for (int i = 0; i < BUFFERS; i++) sizes[i] = most(sizes[i], own[i]);
     }

@@ -20,7 +20,9 @@ typedef struct {
 
 INLINE i64 unit_of(const Packed *p) { return p->group % 32 ? 16 : 32; }
 INLINE i64 low_bits(i64 bits) { return bits == 8 ? 8 : bits >= 4 ? 4 : 2; }
-INLINE ivec word(Words w, i64 i, int v) { return *(const ivec *)(w.start + i * w.step + v * w.second); }
+INLINE ivec word(Words w, i64 i, int v) {
+    return *(const ivec *)(w.start + i * w.step + v * w.second);
+}
 
 // The plane of codes that are `bits` wide, from input `k` of the panel that begins at `row`.
 INLINE Words plane(const char *data, const Packed *p, i64 bits, i64 row, i64 k) {
@@ -38,7 +40,8 @@ INLINE ivec quad(Words w, int bits, i64 i, int v) {
 
 INLINE void unpack_as(int bits, ivec *to, const Packed *p, i64 row, i64 k, i64 n) {
     const int below = low_bits(bits), above = bits - below;
-    Words low = plane(p->low, p, below, row, k), high = above ? plane(p->high, p, above, row, k) : low;
+    Words low = plane(p->low, p, below, row, k),
+          high = above ? plane(p->high, p, above, row, k) : low;
     ivec table;
     UNROLLED (i, LANES / 4) memcpy((char *)&table + 16 * i, p->table, 16);
     for (i64 done = 0; done < n; done += 32) {
@@ -46,7 +49,8 @@ INLINE void unpack_as(int bits, ivec *to, const Packed *p, i64 row, i64 k, i64 n
             UNROLLED (v, 2) {
                 ivec levels = quad(low, below, i, v);
                 if (above) levels |= quad(high, above, i, v) << below;
-                *to++ = bits == 4 && p->has_table ? ON_INTEGERS(shuffle_epi8, table, levels) : levels;
+                *to++ =
+                    bits == 4 && p->has_table ? ON_INTEGERS(shuffle_epi8, table, levels) : levels;
             }
         low.start += below * low.step, high.start += above * high.step;
     }
@@ -55,12 +59,23 @@ INLINE void unpack_as(int bits, ivec *to, const Packed *p, i64 row, i64 k, i64 n
 // The levels of `n` inputs, each in a byte. `room` holds them unless they are stored so.
 static Words unpack(ivec *room, const Packed *p, i64 row, i64 k, i64 n) {
     switch (p->bits) {
-        case 2: unpack_as(2, room, p, row, k, n); break;
-        case 3: unpack_as(3, room, p, row, k, n); break;
-        case 4: unpack_as(4, room, p, row, k, n); break;
-        case 5: unpack_as(5, room, p, row, k, n); break;
-        case 6: unpack_as(6, room, p, row, k, n); break;
-        default: return plane(p->low, p, 8, row, k);
+        case 2:
+            unpack_as(2, room, p, row, k, n);
+            break;
+        case 3:
+            unpack_as(3, room, p, row, k, n);
+            break;
+        case 4:
+            unpack_as(4, room, p, row, k, n);
+            break;
+        case 5:
+            unpack_as(5, room, p, row, k, n);
+            break;
+        case 6:
+            unpack_as(6, room, p, row, k, n);
+            break;
+        default:
+            return plane(p->low, p, 8, row, k);
     }
     return (Words){(char *)room, 2 * sizeof(ivec), sizeof(ivec)};
 }
@@ -87,9 +102,11 @@ INLINE vec scales_at(Scales s, i64 i) {
     if (s.type == BF16) return load(BF16, s.data, i);
     if (s.type == F32) return load(F32, s.data, i);
 #if LANES == 16
-    return __builtin_convertvector((ivec)_mm512_cvtepi8_epi32(_mm_loadu_si128((void *)(s.data + i))), vec);
+    return __builtin_convertvector(
+        (ivec)_mm512_cvtepi8_epi32(_mm_loadu_si128((void *)(s.data + i))), vec);
 #else
-    return __builtin_convertvector((ivec)_mm256_cvtepi8_epi32(_mm_loadl_epi64((void *)(s.data + i))), vec);
+    return __builtin_convertvector(
+        (ivec)_mm256_cvtepi8_epi32(_mm_loadl_epi64((void *)(s.data + i))), vec);
 #endif
 }
 
@@ -147,7 +164,8 @@ INLINE void dequantise_as(int fp8, float *to, const float *x, Words levels, cons
         }
 }
 
-static void dequantise(float *to, const float *x, const Packed *p, Cursor *c, i64 row, i64 k, i64 n) {
+static void dequantise(float *to, const float *x, const Packed *p, Cursor *c, i64 row, i64 k,
+                       i64 n) {
     ivec room[REACH / 2] ALIGNED;
     Unit units[REACH / 16] ALIGNED;
     Words levels = unpack(room, p, row, k, n);

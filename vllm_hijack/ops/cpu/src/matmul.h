@@ -16,7 +16,8 @@ enum {
 // out[i][j] = x[i] . rows[j], for up to three x and four rows.
 INLINE void dots_as(i64 type, int count, __m128 *out, const float *x, i64 stride,
                     char *const rows[4], i64 n, i64 ahead) {
-    vec sums[3][4] = {0};
+    vec sums[3][4];
+    CLEAR(sums, count, 4);
     i64 k = 0;
     for (; k + LANES <= n; k += LANES) {
         UNROLLED (j, 4) {

@@ -6,7 +6,7 @@ typedef struct {
     float scale, sum;
 } Rounded;
 
-enum { TOGETHER = 4 };  // tokens in a tile
+enum { TOGETHER = 4 };                  // tokens in a tile
 enum { NIBBLES, SMALL, MEDIUM, FULL };  // codes as stored, or levels up to 15, 127 and 255
 
 typedef int16_t svec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
@@ -76,7 +76,8 @@ INLINE void add_units(int kind, int count, int unit, vec (*sums)[2], Words level
         UNROLLED (v, 2) totals[t][v] = sums[t][v];
     const char *next = coming->next;
     for (; n > 0; n -= unit, own++, x += count) {
-        ivec whole[TOGETHER][2] = {0};
+        ivec whole[TOGETHER][2];
+        CLEAR(whole, count, 2);
         if (next < coming->end)
             for (i64 line = 0; line < bits * unit * PANEL / 512; line++)
                 __builtin_prefetch(next, 0, 2), next += 64;
@@ -98,9 +99,11 @@ INLINE void add_units(int kind, int count, int unit, vec (*sums)[2], Words level
             UNROLLED (t, count) {
 #ifndef VNNI
                 if (kind == FULL && !t) offset += 128 * own->scale[v];
-                if (kind <= SMALL) whole[t][v] = ON_INTEGERS(madd_epi16, whole[t][v], (svec){0} + 1);
+                if (kind <= SMALL)
+                    whole[t][v] = ON_INTEGERS(madd_epi16, whole[t][v], (svec){0} + 1);
 #endif
-                totals[t][v] += __builtin_convertvector(whole[t][v], vec) * (own->scale[v] * x[t].scale);
+                totals[t][v] +=
+                    __builtin_convertvector(whole[t][v], vec) * (own->scale[v] * x[t].scale);
                 totals[t][v] += offset * x[t].sum;
             }
         }
@@ -113,7 +116,8 @@ INLINE void add_units(int kind, int count, int unit, vec (*sums)[2], Words level
 // The codes of the panel after the one at `row`.
 INLINE Coming after(const Packed *p, i64 row) {
     i64 bytes = p->depth * low_bits(p->bits) / 8, rows = round_up(p->outputs, 2 * STRIP);
-    return (Coming){p->low + least(row + PANEL, rows) * bytes, p->low + least(row + 2 * PANEL, rows) * bytes};
+    return (Coming){p->low + least(row + PANEL, rows) * bytes,
+                    p->low + least(row + 2 * PANEL, rows) * bytes};
 }
 
 static void panel_in_bytes(vec (*sums)[2], const Packed *p, i64 row, const Rounded *x, i64 tokens) {
@@ -133,7 +137,7 @@ static void panel_in_bytes(vec (*sums)[2], const Packed *p, i64 row, const Round
         read_units(units, &cursor, p, n);
         for (i64 t = 0; t < tokens; t += count) {
             const Rounded *own = x + ((t * p->depth + k * count) >> (unit == 32 ? 5 : 4));
-#define AS(kind, unit)                                                                       \
+#define AS(kind, unit)                                                                     \
     (count == 1 ? add_units(kind, 1, unit, sums + t, levels, units, own, n, &coming, bits) \
                 : add_units(kind, TOGETHER, unit, sums + t, levels, units, own, n, &coming, bits))
             if (unit == 16)
@@ -172,14 +176,18 @@ enum { IN_FLOATS, IN_BYTES };
 
 INLINE void multiply_packed(Team *team, const Linear *linear, Rows x, Rows y, i64 tokens,
                             float *scratch, int way) {
-    i64 count = way == IN_BYTES || tokens == 1 ? in_tile(tokens) : TOGETHER, padded = round_up(tokens, count), first = 0;
-    for (const Packed *p = linear->parts; p < linear->parts + linear->count; first += p++->outputs) {
+    i64 count = way == IN_BYTES || tokens == 1 ? in_tile(tokens) : TOGETHER,
+        padded = round_up(tokens, count), first = 0;
+    for (const Packed *p = linear->parts; p < linear->parts + linear->count;
+         first += p++->outputs) {
         i64 runs = count_of(p->depth, REACH), unit = unit_of(p);
         EACH_OWN (task, team, padded * runs) {
             i64 t = task / runs, k = task % runs * REACH, n = least(REACH, p->depth - k);
-            float own[REACH] ALIGNED, *to = way == IN_BYTES ? own : scratch + t * (p->depth + 16) + k;
+            float own[REACH] ALIGNED,
+                *to = way == IN_BYTES ? own : scratch + t * (p->depth + 16) + k;
             gather(to, p, x, linear->inputs, least(t, tokens - 1), k, n);
-            Rounded *rounded = (Rounded *)scratch + ((t - t % count) * p->depth + k * count) / unit + t % count;
+            Rounded *rounded =
+                (Rounded *)scratch + ((t - t % count) * p->depth + k * count) / unit + t % count;
             for (i64 i = 0; way == IN_BYTES && i < n; i += unit, rounded += count)
                 unit == 32 ? round_unit(rounded, own + i, 32) : round_unit(rounded, own + i, 16);
         }

@@ -29,7 +29,7 @@ INLINE int any_reaches(const float *values, float floor) {
 
 // `counts` is scratch. Only the places of these tokens are read.
 static void penalise(float *logits, int32_t *counts, i64 width, const Draw *d) {
-#define EACH_ID(of) \
+#define EACH_ID(of)                          \
     for (i64 i = 0, id; i < (of).count; i++) \
         if ((uint64_t)(id = (of).ids[i]) < (uint64_t)width)
     EACH_ID (d->prompt) counts[id] = 0;
@@ -49,7 +49,8 @@ static i64 gather_from(float *to, const float *values, i64 n, float floor) {
     i64 count = 0;
     for (i64 k = 0; k < n; k += STRETCH)
         if (any_reaches(values + k, floor))
-            for (i64 i = k; i < k + STRETCH; i++) to[count] = values[i], count += values[i] >= floor;
+            for (i64 i = k; i < k + STRETCH; i++)
+                to[count] = values[i], count += values[i] >= floor;
     return count;
 }
 
@@ -157,7 +158,8 @@ static i64 by_race(const float *shares, i64 n, uint32_t seed) {
 static void list_best(Entry *best, i64 count, const float *logits, i64 width) {
     i64 filled = 0;
     for (i64 k = 0; k < width; k += STRETCH) {
-        if (filled == count && !any_reaches(logits + k, nextafterf(best[count - 1].logprob, INFINITY)))
+        if (filled == count &&
+            !any_reaches(logits + k, nextafterf(best[count - 1].logprob, INFINITY)))
             continue;
         for (i64 i = k; i < least(k + STRETCH, width); i++) {
             if (filled == count && logits[i] <= best[count - 1].logprob) continue;
@@ -179,7 +181,8 @@ static void pick(Rows rows, i64 width, const Draw *d, Entry *entries, float *log
     widen(logits, rows, d->row, 0, width, 0);
     for (i64 i = width; i < n; i++) logits[i] = -INFINITY;
     penalise(logits, (int32_t *)shares, width, d);
-    if (heat != 1) EACH_VECTOR (i, n) *(vec *)(logits + i) /= heat;
+    if (heat != 1)
+        EACH_VECTOR (i, n) *(vec *)(logits + i) /= heat;
     vec tops[4] = {splat(-INFINITY), splat(-INFINITY), splat(-INFINITY), splat(-INFINITY)};
     ivec lost = {0};
     for (i64 k = 0; k < n; k += STRETCH)

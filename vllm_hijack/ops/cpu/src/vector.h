@@ -6,6 +6,10 @@
 #define INLINE static inline __attribute__((always_inline))
 #define ALIGNED __attribute__((aligned(64)))
 #define UNROLLED(i, n) _Pragma("GCC unroll 16") for (int i = 0; i < (n); i++)
+// With `= {0}`, GCC would clear a tile's sums in memory, and then load them.
+#define CLEAR(tile, rows, columns) \
+    UNROLLED (r_, rows)            \
+        UNROLLED (c_, columns) tile[r_][c_] = (__typeof__(**tile)){0}
 
 typedef int64_t i64;
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
@@ -21,10 +25,10 @@ typedef int32_t ivec __attribute__((vector_size(4 * LANES), aligned(4), may_alia
 #define FUSED(sum, a, b) ((sum) += (a) * (b))
 #endif
 #ifdef PAIRS  // each lane of `a` and `b` is two bfloat16 numbers
-#define ACCUMULATE(sum, a, b)                                                        \
-    do {                                                                             \
+#define ACCUMULATE(sum, a, b)                                                       \
+    do {                                                                            \
         (sum) = (vec)_mm512_dpbf16_ps((__m512)(sum), (__m512bh)(a), (__m512bh)(b)); \
-        IN_ORDER(sum);                                                               \
+        IN_ORDER(sum);                                                              \
     } while (0)
 #else
 #define ACCUMULATE FUSED
