@@ -78,6 +78,7 @@ def test_in_floats(isa, data, seed, tokens, inputs):
 
 
 @pytest.mark.parametrize("variant", [own for own in VARIANTS if "bf16" not in own])
+@settings(max_examples=60)
 @given(st.data(), SEEDS, TOKENS, INPUTS, st.booleans())
 def test_in_bytes(variant, data, seed, tokens, inputs, extreme):
     with running_on(variant, 1):

@@ -3,21 +3,23 @@
 import ctypes
 import os
 import platform
+import sys
 from contextlib import contextmanager
 from functools import cache
+from hashlib import sha256
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from unittest import mock
 
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import strategies as st
 
 from support.process import run
 from vllm_hijack.ops.cpu import library, tuning
 
 SOURCES = Path(library.__file__).with_name("src")
-#: Set by scripts/test-sanitised, so that the kernels are compiled afresh with these.
+#: Set by scripts/test-sanitised, so that the kernels are compiled with these.
 FLAGS = os.environ.get("TEST_KERNEL_FLAGS", "").split()
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 
@@ -35,12 +37,18 @@ def _library(variant):
     present = getattr(built, f"has_{variant}")()
     if present and not FLAGS:
         return built
-    simulated = [] if present else ["-include", Path(__file__).with_name("simulated.h")]
-    with TemporaryDirectory() as folder:
-        options = ["-O1", "-fwrapv", "-fPIC", "-shared", "-w", *FLAGS, *simulated]
-        sources = SOURCES / f"{variant}.c", SOURCES / "library.c"
-        run("cc", *options, *sources, "-lm", "-o", f"{folder}/kernels.so")
-        return ctypes.CDLL(f"{folder}/kernels.so")
+    header = Path(__file__).with_name("simulated.h")
+    options = ["-O1", "-fwrapv", "-fPIC", "-shared", "-w", *FLAGS]
+    texts = b"".join(own.read_bytes() for own in (header, *sorted(SOURCES.iterdir())))
+    version = sha256(repr((options, present)).encode() + texts).hexdigest()[:16]
+    path = Path(sys.prefix).with_name("kernels") / f"{variant}-{version}.so"
+    path.parent.mkdir(exist_ok=True)
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            sources = *["-include", header] * (not present), SOURCES / f"{variant}.c"
+            run("cc", *options, *sources, SOURCES / "library.c", "-lm", "-o", f"{path}.new")
+            os.replace(f"{path}.new", path)
+    return ctypes.CDLL(str(path))
 
 
 @contextmanager

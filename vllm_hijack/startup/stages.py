@@ -354,6 +354,8 @@ def build_model(original: Any, *args: Any, **kwargs: Any) -> Any:
         with attention.building(given), packs():
             build.repair(families.by_module(module))
             rotary.set_rotary(model, config, families.by_module(module))
+    if on("executor.cpu_backend_layer") and facts_of(config).backend:
+        getattr(model, "fuse_layers", lambda: None)()
     if outermost and facts_of(config).scheme:
         from vllm_hijack.models.quantised import loading
 

@@ -112,6 +112,8 @@ class File(Header):
             settings = {**self._settings(), "model_type": self._family.model_type}
         except KeyError as error:
             raise self.refusal(f"no {error}", "it") from None
+        except (TypeError, ZeroDivisionError) as error:
+            raise self.refusal(f"sizes that are no counts ({error})", "a whole header") from None
         with TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(settings))
             yield folder

@@ -23,7 +23,7 @@ from vllm.model_executor.layers.linear import LinearBase
 #: An operation or a module, and then what it was given. An input is only a name.
 Term = Any
 _RESHAPES = {"view", "reshape", "transpose", "contiguous", "unsqueeze", "flatten", "unflatten"}
-_ARITHMETIC = {"add", "mul", "neg", "cat", "getitem"}
+_ARITHMETIC, _LOOKS = {"add", "mul", "neg", "cat", "getitem"}, {"get", "size", "dim"}
 
 
 class Formula(NamedTuple):
@@ -59,12 +59,13 @@ class _Trace(TorchFunctionMode):
 
     def __torch_function__(self, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = f.__name__.removeprefix("__").removesuffix("__")
+        expect(name in _RESHAPES | _ARITHMETIC | _LOOKS)  # first, as it might write to the input
         result = f(*args, **kwargs or {})
         if name in _RESHAPES:
             return self.note(result, self.term(args[0]))
         if name in _ARITHMETIC:
             return self.note(result, (name, *self.term([*args, *(kwargs or {}).values()])))
-        expect(name in ("get", "size", "dim") and not isinstance(result, Tensor))
+        expect(not isinstance(result, Tensor))
         return result
 
     def module(self, module: Any, *args: Any, **kwargs: Any) -> Tensor:

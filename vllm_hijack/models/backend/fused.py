@@ -60,7 +60,10 @@ STEP: ContextVar[Step | None] = ContextVar("fused_step", default=None)
 
 def install(model: nn.Module, plan: Plan, attentions: Iterable[Any], caches: list[int]) -> None:
     for own, attention, cache in zip(plan.layers, attentions, caches):
-        layer = model.get_submodule(own.owner.rpartition(".")[0])
+        name = own.owner.rpartition(".")[0]
+        layer = model.get_submodule(name)
+        if any(mixer.name.startswith(f"{name}.") for mixer in plan.mixers):
+            continue  # a trace would touch its states
         shapes = {
             plan.caches[own.source],
             *((own.kv_heads, n) for n in (own.key_size, own.value_size)),

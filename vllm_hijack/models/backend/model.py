@@ -18,7 +18,6 @@ from vllm_hijack.compat.configs import also_from_vllm_config
 from vllm_hijack.compat.layers import gathers_to_all
 from vllm_hijack.core.errors import UnsupportedError
 from vllm_hijack.core.facts import States
-from vllm_hijack.layer import on
 from vllm_hijack.models.backend import (
     experts,
     fused,
@@ -137,9 +136,7 @@ class PagedModel(TransformersModel, KeepsStates):
             if layer.sinks:
                 extended(self.attention[-1], "attention sinks")
         self._shapes = [plan.caches[layer.source] for layer in plan.layers]
-        self._fuses = on("executor.cpu_backend_layer") and not lora_config
-        if self._fuses:
-            fused.install(self.hf_model, plan, self.attention, self._caches)
+        self._fuses = False
         if self.states:
             self.make_slots(self.states)
             mixers.install(self.hf_model, plan.mixers, self.slots)
@@ -149,6 +146,11 @@ class PagedModel(TransformersModel, KeepsStates):
             self.loader.on_write = self.tower.forget
             for name in vision.towers:
                 tiles.split(self.hf_model.get_submodule(name))
+
+    def fuse_layers(self) -> None:
+        self._fuses = not self.lora_config
+        if self._fuses:
+            fused.install(self.hf_model, self.plan, self.attention, self._caches)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)

@@ -18,6 +18,7 @@ from vllm_hijack.models.quantised import BUILDING
 from vllm_hijack.models.quantised.awaited import Awaited
 from vllm_hijack.models.weights import Weights
 from vllm_hijack.runtime import quantised
+from vllm_hijack.runtime.quantised import methods
 
 from vllm.model_executor.layers.fused_moe import FusedMoE
 from vllm.model_executor.layers.linear import LinearBase
@@ -28,9 +29,9 @@ _KEPT_AT_LOAD = re.compile(
     r"(^|\.)(gate|shared_expert_gate|router|lm_head)\.|vision|visual|projector"
 )
 _METHODS = {
-    LinearBase: quantised.LinearMethod,
-    VocabParallelEmbedding: quantised.EmbeddingMethod,
-    FusedMoE: quantised.ExpertsMethod,
+    LinearBase: methods.LinearMethod,
+    VocabParallelEmbedding: methods.EmbeddingMethod,
+    FusedMoE: methods.ExpertsMethod,
 }
 
 

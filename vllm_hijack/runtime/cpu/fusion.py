@@ -20,6 +20,7 @@ from vllm_hijack.runtime import packed_qkv, quantised
 from vllm_hijack.runtime.cpu import layers
 from vllm_hijack.runtime.cpu.attention import CpuAttention, CpuMetadata
 from vllm_hijack.runtime.cpu.watch import Watch
+from vllm_hijack.runtime.quantised import methods
 
 from vllm.distributed import get_tensor_model_parallel_world_size
 from vllm.model_executor.layers import activation, layernorm, linear
@@ -53,7 +54,7 @@ def linear_of(module: Any) -> records.Linear:
     expect(type(module) in _LINEARS and not module.skip_bias_add)
     weight: Any = (quantised.matrices_of(module.weight) or [module.weight])[0]
     is_plain = weight is module.weight
-    expect(_comes_from((layers if is_plain else quantised).__name__, module.quant_method, "apply"))
+    expect(_comes_from((layers if is_plain else methods).__name__, module.quant_method, "apply"))
     expect(get_tensor_model_parallel_world_size() == 1)
     expect(records.is_dense(module.weight) if is_plain else module.weight.is_cpu)
     return records.Linear(weight, module.bias, kernels.may_round(weight, module.weight.dtype))
