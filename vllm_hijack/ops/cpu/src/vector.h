@@ -12,7 +12,9 @@
         UNROLLED (c_, columns) tile[r_][c_] = (__typeof__(**tile)){0}
 
 typedef int64_t i64;
-typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+// A pair of bfloat16 numbers, which passes as a float, may lie at any even address.
+typedef float single __attribute__((aligned(2), may_alias));
+typedef float vec __attribute__((vector_size(4 * LANES), aligned(2), may_alias));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
 // sum += a * b, in place and in order. Left to itself, GCC moves a tile's sums about and spills
@@ -69,7 +71,7 @@ INLINE Rows floats(float *data, i64 width) { return (Rows){(char *)data, 4 * wid
                      : f(F32, __VA_ARGS__))
 
 INLINE vec load(i64 type, const void *row, i64 i) {
-    if (type == F32) return *(const vec *)((const float *)row + i);
+    if (type == F32) return *(const vec *)((const single *)row + i);
     const void *p = (const uint16_t *)row + i;
 #if LANES == 16
     __m256i bits = _mm256_loadu_si256(p);
@@ -83,7 +85,7 @@ INLINE vec load(i64 type, const void *row, i64 i) {
 }
 
 INLINE float load_one(i64 type, const void *row, i64 i) {
-    if (type == F32) return ((const float *)row)[i];
+    if (type == F32) return ((const single *)row)[i];
     uint16_t half = ((const uint16_t *)row)[i];
     union {
         uint32_t bits;
