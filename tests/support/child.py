@@ -1,5 +1,6 @@
 """The other end of `process.fresh`."""
 
+import faulthandler
 import gc
 import importlib.util
 import pickle
@@ -8,6 +9,7 @@ from pathlib import Path
 
 if __name__ == "__main__":
     del sys.path[0]
+    faulthandler.enable()
     gc.set_threshold(100_000)  # at the usual 700, collecting takes a tenth of vLLM's import
     if sys.argv[2:] != ["bare"]:
         import vllm_hijack  # noqa: F401

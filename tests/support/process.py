@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+import time
 from pathlib import Path
 
 TESTS = Path(__file__).parents[1]
@@ -38,6 +39,8 @@ def run(*command, env=None, path=(), cwd=None, check=True, timeout=TIMEOUT):
                 process.wait(timeout)
             except subprocess.TimeoutExpired:
                 check = True
+                process.send_signal(signal.SIGABRT)  # `child.py` then shows where it hangs
+                time.sleep(1)
             finally:
                 if process.poll() is None:
                     os.killpg(process.pid, signal.SIGKILL)
