@@ -8,7 +8,7 @@ from support.engines import PROMPTS, completions, make_llm, sampling
 from support.native import GEMMA3, QWEN3, save
 
 FAMILIES = ("llama", "qwen3", "gemma3", "mixtral", "gpt_oss", "ministral")
-QUANTISED = {"llama": "gptq-4-act-order", "mixtral": "fp8-block"}
+QUANTISED = {"llama": "gptq-4-act-order", "mixtral": "fp8-block", "gpt_oss": "gpt-oss"}
 
 
 def save_families(root):

@@ -67,7 +67,7 @@ def clamped_in(model: Any) -> list[Any]:
 
 def fuse(model: Any) -> None:
     for module in clamped_in(model):
-        if not isinstance(module.down_proj, Awaited):
+        if not any(map(matrices_of, module.parameters())):
             module.forward = partial(_forward, module)
 
 
