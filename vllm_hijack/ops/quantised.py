@@ -133,9 +133,9 @@ class Packed(NamedTuple):
     def floats(self, rows: Tensor) -> Tensor:
         """These rows' weights in float32."""
         strips, lanes, (below, above) = rows // STRIP, rows % STRIP, self.form.planes
-        codes = _from_plane(self.low[strips, :, lanes], below)
+        codes = fields(self.low[strips, :, lanes].flatten(1), below, 4)
         if self.high is not None:
-            codes |= _from_plane(self.high[strips, :, lanes], above) << below
+            codes |= fields(self.high[strips, :, lanes].flatten(1), above, 4) << below
         scaling = self.scaling.map(lambda own: own[strips, :, lanes])
         stored = Levels(self.form, codes, scaling, self.group).floats()
         if self.order is None:
@@ -169,6 +169,13 @@ def multiply(x: Tensor, weight: Quantised, bias: Tensor | None = None) -> Tensor
     wide = x.float()
     y = torch.cat([linear(wide, band) for band in weight.bands()], -1)
     return y if bias is None else y + bias
+
+
+def fields(packed: Tensor, bits: int, run: int = 1) -> Tensor:
+    """A byte for each code of the last axis. Each `run` of bytes gives its lowest bits first."""
+    runs = packed.contiguous().view(torch.uint8).unflatten(-1, (-1, run))
+    codes = [runs >> shift & (2**bits - 1) for shift in range(0, 8, bits)]
+    return torch.stack(codes, -2).flatten(-3)
 
 
 def rows_in_band(inputs: int) -> int:
@@ -253,11 +260,6 @@ def _to_plane(codes: Tensor, bits: int) -> Tensor:
     for place, own in enumerate(others, 1):
         first = first | own << place * bits
     return first
-
-
-def _from_plane(words: Tensor, bits: int) -> Tensor:
-    codes = [words >> shift & (2**bits - 1) for shift in range(0, 8, bits)]
-    return torch.stack(codes, 2).flatten(1)
 
 
 def _up(count: int, unit: int) -> int:

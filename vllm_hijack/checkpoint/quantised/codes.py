@@ -1,4 +1,4 @@
-"""What the formats share: narrow codes in bytes, and 4-bit floats."""
+"""What the formats share: forms of floats and bytes, and scales that are powers of two."""
 
 from __future__ import annotations
 
@@ -11,13 +11,6 @@ _DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12)
 #: E2M1. Its levels are twice its values, so that they are whole, and a scale is to be halved.
 FP4 = Form(4, 12, tuple(12 + sign * level for sign in (1, -1) for level in _DOUBLED))
 FP8, INT8 = Form(8, fp8=True), Form(8, 128)
-
-
-def fields(packed: Tensor, bits: int, run: int = 1) -> Tensor:
-    """A byte for each code of the last axis. Each `run` of bytes gives its lowest bits first."""
-    runs = packed.contiguous().view(torch.uint8).unflatten(-1, (-1, run))
-    codes = [runs >> shift & (2**bits - 1) for shift in range(0, 8, bits)]
-    return torch.stack(codes, -2).flatten(-3)
 
 
 def powers_of_two(exponents: Tensor, shift: int = 0) -> Tensor:

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_hijack.checkpoint.quantised.codes import FP4, FP8, INT8, fields, powers_of_two
+from vllm_hijack.checkpoint.quantised.codes import FP4, FP8, INT8, powers_of_two
 from vllm_hijack.checkpoint.quantised.scheme import Scheme
 from vllm_hijack.checkpoint.quantised.stored import Source, Stored
 from vllm_hijack.checkpoint.tensors import Check
-from vllm_hijack.ops.quantised import Form, Levels, Scaling
+from vllm_hijack.ops.quantised import Form, Levels, Scaling, fields
 
 _PART = re.compile(
     r"(.+)\.(q?weight|qzeros|scales|g_idx|weight_(?:packed|scale|scale_inv|global_scale|shape|"

@@ -7,8 +7,8 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from vllm_hijack.checkpoint.quantised.codes import INT8, fields
-from vllm_hijack.ops.quantised import Form, Levels, Scaling
+from vllm_hijack.checkpoint.quantised.codes import INT8
+from vllm_hijack.ops.quantised import Form, Levels, Scaling, fields
 
 _NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _IQ4 = Form(4, 128, tuple(128 + level for level in _NONLINEAR))

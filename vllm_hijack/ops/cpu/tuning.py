@@ -17,6 +17,7 @@ from vllm_hijack.core import settings
 from vllm_hijack.core.log import logger
 from vllm_hijack.ops.cpu import library
 from vllm_hijack.ops.cpu.records import Linear, call, numbers, rows
+from vllm_hijack.ops.linear import is_slow
 
 TOKENS = (512, 128, 64, 32, 16, 8)
 #: How much faster torch must be. Its products take a layer apart, which costs Python's time.
@@ -48,7 +49,7 @@ def tuned() -> Tuning:
     has_pairs = "pairs" in library.products()
     if asked := settings.number(settings.HAND_OVER, "tokens"):
         return Tuning(has_pairs, asked)
-    has_torch = library.load().has_avx512_bf16() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    has_torch = library.load().has_avx512_bf16() and not is_slow(torch.bfloat16)
     if not (has_pairs or has_torch):
         return Tuning()
     weight = torch.ones(_SHAPE, dtype=torch.bfloat16, device="cpu")
